@@ -1,0 +1,1 @@
+"""Run a GPU hall's cooling and its GPUs as one system."""

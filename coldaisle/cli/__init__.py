@@ -1,0 +1,27 @@
+"""The command line. Each command's module imports its heavy parts only when it runs."""
+
+import sys
+
+import typer
+
+from coldaisle.config.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Run a GPU hall's cooling and its GPUs as one system.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _root() -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, RunError) as error:
+        print(f"coldaisle: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

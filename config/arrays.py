@@ -1,0 +1,45 @@
+"""Array types, and the grouped reductions that stand in for loops over GPUs.
+
+A group index of -1 means "in no group". NaN is skipped, and an empty group gives NaN.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+Codes = NDArray[np.uint8]
+Texts = NDArray[np.str_]
+
+
+def missing(count: int) -> Floats:
+    return np.full(count, np.nan)
+
+
+def group_sum(values: Floats, group: Ints, count: int) -> Floats:
+    """Unlike the others, NaN spreads and an empty group gives 0: a partial sum would mislead."""
+    return np.bincount(group + 1, values, count + 1)[1:].astype(np.float64, copy=False)
+
+
+def group_max(values: Floats, group: Ints, count: int) -> Floats:
+    result = missing(count + 1)
+    np.fmax.at(result, group, values)
+    return result[:-1]
+
+
+def group_min(values: Floats, group: Ints, count: int) -> Floats:
+    result = missing(count + 1)
+    np.fmin.at(result, group, values)
+    return result[:-1]
+
+
+def group_mean(values: Floats, group: Ints, count: int) -> Floats:
+    known = np.where(np.isnan(values), -1, group)
+    members = np.bincount(known + 1, minlength=count + 1)[1:]
+    return group_sum(values, known, count) / np.where(members > 0, members, np.nan)
+
+
+def spread(values: Floats, group: Ints, outside: float = np.nan) -> Floats:
+    """Each member's copy of its group's value."""
+    return np.concatenate((values, (outside,)))[group]

@@ -1,0 +1,80 @@
+"""GPU types, servers and the pools that they serve."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from coldaisle.config.priors import GpuModel, PoolModel
+from coldaisle.config.section import NonNegative, Positive, Section
+
+ChipCelsius = Annotated[float, Field(ge=40, le=125)]
+
+
+class GpuType(Section):
+    min_power_w: Positive
+    max_power_w: Positive
+    idle_power_w: NonNegative | None = None
+    """With a model loaded. A sixth of `max_power_w` by default."""
+    min_clock_mhz: Positive
+    max_clock_mhz: Positive
+    clock_step_mhz: Positive = 15.0
+    throttle_c: ChipCelsius
+    """Where the core starts to slow itself. A margin that the GPU reports takes precedence."""
+    memory_limit_c: ChipCelsius = 95.0
+    model: GpuModel = GpuModel()
+
+
+class Pool(Section):
+    """Serving instances that share a model, a load balancer and a latency objective."""
+
+    ttft_s: Positive
+    """Time to first token."""
+    ttft_prefill_multiple: NonNegative = 5.0
+    """A long prompt is allowed this many times its unloaded prefill, if that is longer."""
+    tpot_s: Positive
+    """A request's mean time per output token."""
+    violation_budget: Annotated[float, Field(gt=0, le=0.5)] = 0.005
+    """The share of requests that may miss the objective."""
+    model: PoolModel = PoolModel()
+
+
+class ServerGroup(Section):
+    """Like servers. In every URL, `{name}` stands for the server's name."""
+
+    names: str
+    """A name, or ranges and lists such as "gpu[001-128,200]"."""
+    adopt: str | None = None
+    """A pattern such as "gpu*": a matching host that `prometheus` shows joins this group."""
+    gpu_type: str
+    gpus: Annotated[int, Field(ge=1, le=128)] = 8
+    rest_power_w: NonNegative
+    """Everything but the GPUs, as it usually runs."""
+    rest_max_power_w: NonNegative
+    """The same at its worst, with fans at full speed."""
+    zone: str | None = None
+    budget: str | None = None
+    priority: int = 0
+    """When power is short, higher priorities are served first."""
+
+    agent: str | None = None
+    """The node agent's URL, or "local" for this machine's own GPUs."""
+    dcgm: str | None = None
+    """dcgm-exporter's URL. Read-only."""
+    prometheus: str | None = None
+    """A Prometheus device that scrapes dcgm-exporter. Read-only."""
+
+    pool: str | None = None
+    metrics: tuple[str, ...] = ()
+    """One URL for each serving instance. They split the server's GPUs evenly, in index order."""
+    max_slowdown: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """How much work that shows no latency metrics may be slowed to save energy."""
+
+
+class AgentAccess(Section):
+    """The gateway's credentials for node agents."""
+
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    timeout_s: Positive = 1.5

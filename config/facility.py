@@ -1,0 +1,110 @@
+"""Zones, cooling units and power budgets."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from coldaisle.config.points import Point
+from coldaisle.config.priors import ZoneModel
+from coldaisle.config.section import AirCelsius, NonNegative, Percent, Positive, Section
+
+Lever = Literal["setpoint", "fan", "clock", "cap"]
+ALL_LEVERS: tuple[Lever, ...] = ("setpoint", "fan", "clock", "cap")
+
+
+class Zone(Section):
+    """Servers that breathe the same air, and the limits on that air."""
+
+    envelope: Literal["recommended", "A1", "A2", "A3", "A4", "H1"] = "A1"
+    """The ASHRAE class that supplies any limit not given here."""
+    inlet_max_c: AirCelsius | None = None
+    """The hottest inlet that control aims to stay under."""
+    inlet_trip_c: AirCelsius | None = None
+    """An inlet above this latches a trip."""
+    rate_k_per_h: Positive | None = None
+    dew_point_margin_k: NonNegative = 2.0
+    """Supply air stays this far above the dew point."""
+
+    setpoint_min_c: AirCelsius = 15.0
+    setpoint_max_c: AirCelsius = 25.0
+    safe_setpoint_c: AirCelsius
+    """Where fail-safe puts the setpoint."""
+    unattended_max_c: AirCelsius
+    """The warmest setpoint that is safe at full load if the gateway dies and leaves it there."""
+    fan_min_pct: Percent = 50.0
+    safe_fan_pct: Percent = 100.0
+    """Where fail-safe puts the fans; also the most that is ever asked of them."""
+    unattended_fan_min_pct: Percent = 100.0
+    """The slowest fan that is safe at full load if the gateway dies and leaves it there."""
+    levers: tuple[Lever, ...] = ALL_LEVERS
+    """What may be written in this zone. Empty keeps it in shadow."""
+
+    inlets: tuple[Point, ...] = ()
+    dew_point: Point | None = None
+    enable: Point | None = None
+    """The BMS's permission. Unless it reads yes, the zone is handed back."""
+    leak: Point | None = None
+    fire: Point | None = None
+    model: ZoneModel = ZoneModel()
+
+
+class Heartbeat(Section):
+    """A unit's own watchdog, which returns it to local control when the gateway goes quiet."""
+
+    point: Point
+    """Written with a changing count."""
+    period_s: Positive = 10.0
+    armed: Point | None = None
+    """Reads yes while the watchdog is on. Without it the heartbeat is never taken as proven."""
+
+
+class CoolingUnit(Section):
+    zone: str
+    capacity_kw: Positive
+    airflow_m3_s: Positive | None = None
+    """At full fan speed. By default, enough for servers that draw `capacity_kw`."""
+    controls: Literal["supply", "return"] = "supply"
+    """Which air temperature the setpoint governs."""
+
+    setpoint: Point | None = None
+    setpoint_from: str | None = None
+    """The unit whose setpoint this one takes by itself (teamwork), instead of `setpoint`."""
+    setpoint_step_k: Positive = 0.5
+    fan: Point | None = None
+    fan_step_pct: Positive = 5.0
+    writes_per_day: Annotated[int, Field(ge=1)] = 96
+    """For each of setpoint and fan, to spare the controller's flash. Safety moves ignore it."""
+    response_s: Positive = 900.0
+    """How long the air may take to answer a new setpoint."""
+    heartbeat: Heartbeat | None = None
+
+    supply_air: Point | None = None
+    return_air: Point | None = None
+    power: Point | None = None
+    """Electrical draw."""
+    running: Point | None = None
+    """No while off or on standby."""
+    online: Point | None = None
+    """No when a protocol gateway has lost the unit and serves old values."""
+
+
+class Budget(Section):
+    """A node in the power tree: a rack, a row or the hall."""
+
+    limit_kw: Positive
+    parent: str | None = None
+    margin_kw: NonNegative | None = None
+    """Kept free above the measured draw. 2% of the limit by default."""
+    other_load_kw: NonNegative = 0.0
+    """Equipment wired to this node that is not a listed server."""
+    power: Point | None = None
+    """The meter. Without one, the rest of each server counts at its worst."""
+    limit: Point | None = None
+    """A limit signalled by the BMS. The lower of the two binds."""
+
+
+class Building(Section):
+    outside: Point | None = None
+    """Outside air temperature."""
+    cooling_power: tuple[Point, ...] = ()
+    """Chillers, pumps and towers: cooling draw that no unit's `power` includes."""

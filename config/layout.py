@@ -1,0 +1,153 @@
+"""A checked site as arrays. Every reading and command is indexed as it is here.
+
+Zones, units, budgets and pools are numbered in file order, and -1 means none. Each server has a
+fixed run of GPU slots; which GPU (by UUID) sits in a slot is a reading, since GPUs come and go.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Floats, Ints, group_sum, spread
+from coldaisle.config.compute import GpuType, ServerGroup
+from coldaisle.config.facility import Lever
+from coldaisle.config.names import expand_names
+from coldaisle.config.site import Site
+from coldaisle.config.wiring import Role, actuators_of, sensors_of
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    group: ServerGroup
+    slots: slice
+
+    def url(self, template: str) -> str:
+        return template.replace("{name}", self.name)
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One serving engine, whose GPUs work in lockstep."""
+
+    name: str
+    server: int
+    slots: slice
+    metrics_url: str
+
+
+class Layout:
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.zones = tuple(site.zones)
+        self.units = tuple(site.units)
+        self.budgets = tuple(site.budgets)
+        self.pools = tuple(site.pools)
+        self.servers = _servers(site)
+        self.instances = _instances(self.servers)
+        self.sensors = sensors_of(site)
+        self.actuators = actuators_of(site)
+        self.unit_zone = _indices(self.zones, (unit.zone for unit in site.units.values()))
+
+        groups = [server.group for server in self.servers]
+        self.server_zone = _indices(self.zones, (group.zone for group in groups))
+        self.server_budget = _indices(self.budgets, (group.budget for group in groups))
+        self.server_rest_w = np.array([group.rest_power_w for group in groups], float)
+        self.server_rest_max_w = np.array([group.rest_max_power_w for group in groups], float)
+
+        self.gpu_server: Ints = np.repeat(np.arange(len(groups)), [g.gpus for g in groups] or 0)
+        self.gpu_count = len(self.gpu_server)
+        self.gpu_zone = self.server_zone[self.gpu_server]
+        self.gpu_instance: Ints = np.full(self.gpu_count, -1)
+        for i, instance in enumerate(self.instances):
+            self.gpu_instance[instance.slots] = i
+        self.instance_pool = _indices(self.pools, (groups[i.server].pool for i in self.instances))
+        self._gpu_type = _indices(site.gpu_types, (g.gpu_type for g in groups))[self.gpu_server]
+        self.gpu_min_w = self.per_gpu(lambda gpu: gpu.min_power_w)
+        self.gpu_max_w = self.per_gpu(lambda gpu: gpu.max_power_w)
+        self.gpu_idle_w = self.per_gpu(
+            lambda gpu: gpu.max_power_w / 6 if gpu.idle_power_w is None else gpu.idle_power_w
+        )
+        self.gpu_min_mhz = self.per_gpu(lambda gpu: gpu.min_clock_mhz)
+        self.gpu_max_mhz = self.per_gpu(lambda gpu: gpu.max_clock_mhz)
+        self.gpu_step_mhz = self.per_gpu(lambda gpu: gpu.clock_step_mhz)
+        self.gpu_throttle_c = self.per_gpu(lambda gpu: gpu.throttle_c)
+        self.gpu_memory_limit_c = self.per_gpu(lambda gpu: gpu.memory_limit_c)
+        self.gpu_cap_enabled = self._enabled("cap")
+        self.gpu_clock_enabled = self._enabled("clock")
+
+        budgets = site.budgets.values()
+        self.budget_limit_w = np.array([budget.limit_kw * 1e3 for budget in budgets], float)
+        self.budget_parent = _indices(self.budgets, (budget.parent for budget in budgets))
+        self.budget_levels = _levels(self.server_budget, self.budget_parent)
+        """For each depth of the power tree, deepest first: each server's budget at that depth."""
+
+        self._by_role: dict[Role, tuple[Ints, Ints]] = {}
+        for role in Role:
+            found = [(i, s.owner) for i, s in enumerate(self.sensors) if s.role is role]
+            index, owner = np.array(found, np.int64).reshape(-1, 2).T
+            self._by_role[role] = index, owner
+
+    def per_gpu(self, value_of: Callable[[GpuType], float]) -> Floats:
+        values = np.array([value_of(gpu) for gpu in self.site.gpu_types.values()], float)
+        return values[self._gpu_type]
+
+    def sensors_with(self, role: Role) -> tuple[Ints, Ints]:
+        """The indices of the sensors in this role, and each one's owner."""
+        return self._by_role[role]
+
+    def sum_by_server(self, gpu_values: Floats) -> Floats:
+        return group_sum(gpu_values, self.gpu_server, len(self.servers))
+
+    def sum_by_budget(self, server_values: Floats) -> Floats:
+        """Each budget's total over every server beneath it."""
+        total = np.zeros(len(self.budgets))
+        for level in self.budget_levels:
+            total += group_sum(server_values, level, len(self.budgets))
+        return total
+
+    def _enabled(self, lever: Lever) -> Bools:
+        in_zone = np.array([lever in zone.levers for zone in self.site.zones.values()], float)
+        return (spread(in_zone, self.gpu_zone, 1.0) > 0) & (lever in self.site.control.levers)
+
+
+def _indices(names: Iterable[str], wanted: Iterable[str | None]) -> Ints:
+    index = {name: i for i, name in enumerate(names)}
+    return np.array([-1 if name is None else index[name] for name in wanted], np.int64)
+
+
+def _servers(site: Site) -> tuple[Server, ...]:
+    servers, first = [], 0
+    for group in site.servers:
+        for name in expand_names(group.names):
+            servers.append(Server(name, group, slice(first, first + group.gpus)))
+            first += group.gpus
+    return tuple(servers)
+
+
+def _instances(servers: tuple[Server, ...]) -> tuple[Instance, ...]:
+    instances = []
+    for s, server in enumerate(servers):
+        urls = server.group.metrics
+        for i, url in enumerate(urls):
+            width = server.group.gpus // len(urls)
+            first = server.slots.start + i * width
+            name = server.name if len(urls) == 1 else f"{server.name}/{i}"
+            instances.append(Instance(name, s, slice(first, first + width), server.url(url)))
+    return tuple(instances)
+
+
+def _levels(server_budget: Ints, parent: Ints) -> tuple[Ints, ...]:
+    parent = np.append(parent, -1)
+    depth = np.zeros(len(parent), np.int64)
+    above = parent
+    while (above >= 0).any():
+        depth += above >= 0
+        above = parent[above]
+    levels, node = [], server_budget
+    for level in range(int(depth.max()), -1, -1):
+        here = (node >= 0) & (depth[node] == level)
+        levels.append(np.where(here, node, -1))
+        node = np.where(here, parent[node], node)
+    return tuple(level for level in levels if (level >= 0).any())

@@ -1,0 +1,49 @@
+"""The `model` tables: what the controller believes before it has measured anything.
+
+The interlock never reads these.
+"""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from coldaisle.config.section import Fraction, NonNegative, Positive, Section
+
+
+class GpuModel(Section):
+    fast_k_per_w: Positive | None = None
+    """Die to heat sink. By default a GPU at full power runs 17 K above its sink."""
+    slow_k_per_w: Positive | None = None
+    """Heat sink to air. By default the sink runs 26 K above the air at full power."""
+    tau_s: Positive = 30.0
+    knee_clock: Annotated[float, Field(gt=0, lt=1)] = 0.42
+    """The share of top clock below which voltage stops falling, so slower saves nothing."""
+    knee_power: Annotated[float, Field(gt=0, le=1)] = 0.52
+    """A busy GPU's draw at the knee, as a share of its draw at top clock."""
+    boost_share: Fraction = 0.15
+    """How much of the rise from knee to top comes in the last few clock steps."""
+
+
+class PoolModel(Section):
+    prefill_ms_per_token: Positive = 0.1
+    decode_ms: Positive = 30.0
+    """One decode step with an empty batch, at top clock."""
+    decode_ms_per_request: NonNegative = 0.3
+    decode_slowdown_at_knee: NonNegative = 0.3
+    decode_power: Fraction = 0.62
+    """Draw while decoding one request, as a share of full power. It rises with the batch."""
+
+
+class ZoneModel(Section):
+    cop: Positive = 4.0
+    """Heat removed per unit of electricity, at 18 °C supply and 25 °C outside."""
+    cop_gain_per_k: float = 0.03
+    """For each K of warmer supply. Negative where colder is cheaper."""
+    cop_loss_per_outside_k: float = 0.02
+    fan_power_share: Fraction = 0.035
+    """The units' fans at full speed, as a share of their cooling capacity."""
+    supply_tau_s: Positive = 210.0
+    return_tau_s: Positive = 600.0
+    server_airflow_m3_s_per_kw: Positive = 0.06
+    server_power_per_k: NonNegative = 0.004
+    """Growth of server power (fans and leakage) for each K of inlet above 23 °C."""

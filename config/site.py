@@ -1,0 +1,68 @@
+"""The site file's root, and the tables that apply to the whole gateway."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from coldaisle.config.compute import AgentAccess, GpuType, Pool, ServerGroup
+from coldaisle.config.facility import ALL_LEVERS, Budget, Building, CoolingUnit, Lever, Zone
+from coldaisle.config.points import BacnetClient, Device
+from coldaisle.config.section import NonNegative, Positive, Section
+
+
+class Control(Section):
+    period_s: Annotated[float, Field(ge=0.1, le=60)] = 2.0
+    plan_period_s: Positive = 60.0
+    plan_deadline_s: Positive = 10.0
+    """A plan that takes longer is dropped."""
+    lease_s: Annotated[float, Field(gt=0, le=600)] = 30.0
+    """How long a cap or clock ceiling outlives the last word from the gateway."""
+    levers: tuple[Lever, ...] = ALL_LEVERS
+    """What may be written anywhere. A zone can narrow this."""
+    thermal_margin_k: NonNegative = 3.0
+    """How far under its throttle point the controller keeps each GPU."""
+
+
+class Limits(Section):
+    """The interlock's own thresholds."""
+
+    gpu_guard_k: NonNegative = 1.0
+    """With this little measured margin, a GPU's cap is cut whatever the controller says."""
+    cap_rise_w_per_s: Positive = 50.0
+    clock_rise_mhz_per_s: Positive = 500.0
+    fan_fall_pct_per_min: Positive = 10.0
+
+
+class Screening(Section):
+    gpu_stale_after_s: Positive = 75.0
+    gpu_frozen_after_s: Positive = 120.0
+    point_stale_after_s: Positive = 120.0
+    point_frozen_after_s: Positive = 1800.0
+    serving_stale_after_s: Positive = 15.0
+
+
+class Journal(Section):
+    max_size_mb: Annotated[float, Field(ge=1)] = 1024.0
+    checkpoint_period_s: Positive = 600.0
+
+
+class Site(Section):
+    version: Literal[1] = 1
+    name: str = "site"
+    state_dir: Path = Path("/var/lib/coldaisle")
+    """Holds the hand-back record and the journal. Relative paths start at the site file."""
+    control: Control = Control()
+    limits: Limits = Limits()
+    screening: Screening = Screening()
+    journal: Journal = Journal()
+    agents: AgentAccess = AgentAccess()
+    bacnet: BacnetClient = BacnetClient()
+    building: Building = Building()
+    devices: dict[str, Device] = Field(default_factory=dict)
+    zones: dict[str, Zone] = Field(default_factory=dict)
+    units: dict[str, CoolingUnit] = Field(default_factory=dict)
+    budgets: dict[str, Budget] = Field(default_factory=dict)
+    gpu_types: dict[str, GpuType] = Field(default_factory=dict)
+    pools: dict[str, Pool] = Field(default_factory=dict)
+    servers: tuple[ServerGroup, ...] = ()

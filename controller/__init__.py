@@ -1,0 +1,1 @@
+"""The planner and the allocator. They only propose: the interlock decides."""

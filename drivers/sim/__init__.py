@@ -1,0 +1,1 @@
+"""The simulated hall. It shares no equations with the controller."""

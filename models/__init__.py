@@ -1,0 +1,1 @@
+"""Readings and commands, the physics that the controller believes, and estimation."""

@@ -1,0 +1,72 @@
+"""What the controller and the operator ask for. Only the interlock turns it into writes."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+from coldaisle.config.arrays import Codes, Floats
+
+
+class Why(IntEnum):
+    """What decided a GPU's clock ceiling and cap."""
+
+    UNTOUCHED = 0
+    LATENCY = 1
+    EFFICIENT = 2
+    SLOWDOWN = 3
+    THERMAL = 4
+    PEER = 5
+    BUDGET = 6
+    COOLING = 7
+    LATENCY_UNKNOWN = 8
+    NO_READING = 9
+
+
+WHY_TEXT = {
+    Why.UNTOUCHED: "full speed: no latency metrics, and no slowdown is allowed",
+    Why.LATENCY: "the slowest clock that keeps the latency objective",
+    Why.EFFICIENT: "the most efficient clock: latency has room to spare",
+    Why.SLOWDOWN: "slowed by the allowed max_slowdown",
+    Why.THERMAL: "held back to stay under its throttle point",
+    Why.PEER: "matched to a hotter GPU of the same job",
+    Why.BUDGET: "held back to fit the power budget",
+    Why.COOLING: "held back to what the cooling can remove",
+    Why.LATENCY_UNKNOWN: "full speed: its latency is unknown",
+    Why.NO_READING: "held: no trusted reading",
+}
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Untrusted: any value may be NaN, infinite or out of range."""
+
+    setting: Floats
+    """For each actuator. NaN leaves it where it is."""
+    setting_reason: tuple[str, ...]
+    cap_w: Floats
+    """For each GPU. The type's maximum means no cap of ours; NaN leaves it where it is."""
+    clock_mhz: Floats
+    """For each GPU. The type's maximum means no ceiling; NaN leaves it where it is."""
+    why: Codes
+    hand_back: bool = False
+    """The controller no longer trusts its own model, and asks to let go of everything."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    """An operator's input to one step."""
+
+    clear_trips: tuple[str, ...] = ()
+    """Trip names, or "*" for all."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """A change worth a line in the log. It is reported once, not at every step."""
+
+    level: Literal["info", "warning", "error"]
+    kind: str
+    """A stable snake_case name, such as "fail_safe"."""
+    subject: str
+    """A site-file key, a server's name or a GPU's UUID."""
+    message: str

@@ -1,0 +1,199 @@
+"""Everything that is known about the hall at one instant, indexed as in `Layout`.
+
+Missing is NaN: never 0, never cold. A driver repeats its last good value with a growing age, and
+screening decides when that is too old. An age is infinite until the first reading.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Self
+
+import numpy as np
+
+from coldaisle.config.arrays import Codes, Floats, Ints, Texts, missing
+from coldaisle.config.layout import Layout
+
+
+class Quality(IntEnum):
+    """Drivers give the first three. Screening adds the rest, and blanks whatever is not GOOD."""
+
+    GOOD = 0
+    MISSING = 1
+    FAULT = 2
+    """The device itself disowns the value: a status flag, a sentinel, a lost GPU."""
+    STALE = 3
+    FROZEN = 4
+    IMPLAUSIBLE = 5
+
+
+class Holder(IntEnum):
+    """Who set the value in force. In shadow mode nothing is OURS, UNWRITABLE or REFUSED."""
+
+    NOBODY = 0
+    """As found."""
+    OURS = 1
+    OTHER = 2
+    """An operator or another program has overridden us."""
+    UNWRITABLE = 3
+    """No route for a write: a silent or read-only agent, no permission, an exporter."""
+    REFUSED = 4
+    """Our last write did not read back: the device refused, clamped or ignored it."""
+
+
+def _never(count: int) -> Floats:
+    return np.full(count, np.inf)
+
+
+def _codes(count: int, code: int) -> Codes:
+    return np.full(count, code, np.uint8)
+
+
+@dataclass(frozen=True)
+class GpuReadings:
+    uuid: Texts
+    """Empty for a slot where no GPU has been seen."""
+    age_s: Floats
+    quality: Codes
+    temp_c: Floats
+    memory_c: Floats
+    margin_k: Floats
+    """Headroom to the throttle point, where the GPU reports one (Ada, Hopper and later)."""
+    power_w: Floats
+    clock_mhz: Floats
+    utilisation: Floats
+    """0-1."""
+    throttling: Floats
+    """1 during thermal slowdown, else 0."""
+    cap_w: Floats
+    """The requested limit, read back."""
+    enforced_cap_w: Floats
+    """Lower than `cap_w` where a BMC also limits the GPU."""
+    found_cap_w: Floats
+    """The limit that hand-back would restore."""
+    ceiling_mhz: Floats
+    """The clock ceiling on the agent's record; NaN for none."""
+    holder: Codes
+    applied_sequence: Ints
+    """The last `Approved.sequence` of this gateway run that the agent carried out, else -1."""
+
+    @classmethod
+    def blank(cls, count: int) -> Self:
+        return cls(
+            uuid=np.full(count, "", "U48"),
+            age_s=_never(count),
+            quality=_codes(count, Quality.MISSING),
+            temp_c=missing(count),
+            memory_c=missing(count),
+            margin_k=missing(count),
+            power_w=missing(count),
+            clock_mhz=missing(count),
+            utilisation=missing(count),
+            throttling=missing(count),
+            cap_w=missing(count),
+            enforced_cap_w=missing(count),
+            found_cap_w=missing(count),
+            ceiling_mhz=missing(count),
+            holder=_codes(count, Holder.NOBODY),
+            applied_sequence=np.full(count, -1),
+        )
+
+
+@dataclass(frozen=True)
+class SensorReadings:
+    value: Floats
+    age_s: Floats
+    quality: Codes
+
+    @classmethod
+    def blank(cls, count: int) -> Self:
+        return cls(missing(count), _never(count), _codes(count, Quality.MISSING))
+
+
+@dataclass(frozen=True)
+class ActuatorReadings:
+    value: Floats
+    """The value in force, read back."""
+    age_s: Floats
+    quality: Codes
+    holder: Codes
+    writes_last_day: Floats
+    """Ours, over the past 24 hours and across restarts."""
+
+    @classmethod
+    def blank(cls, count: int) -> Self:
+        return cls(
+            missing(count),
+            _never(count),
+            _codes(count, Quality.MISSING),
+            _codes(count, Holder.NOBODY),
+            np.zeros(count),
+        )
+
+
+@dataclass(frozen=True)
+class LatencyCounters:
+    """An engine's cumulative histogram, cut down to the two edges around the pool's objective."""
+
+    count: Floats
+    sum_s: Floats
+    lower_s: Floats
+    """The highest edge at or under the objective (0 if there is none)."""
+    over_lower: Floats
+    upper_s: Floats
+    """The lowest edge at or over the objective (infinite if there is none)."""
+    over_upper: Floats
+
+    @classmethod
+    def blank(cls, count: int) -> Self:
+        return cls(*(missing(count) for _ in range(6)))
+
+
+@dataclass(frozen=True)
+class ServingReadings:
+    """Each instance's own gauges and counters. A counter falls when its engine restarts."""
+
+    age_s: Floats
+    quality: Codes
+    running: Floats
+    waiting: Floats
+    prompt_tokens: Floats
+    output_tokens: Floats
+    ttft: LatencyCounters
+    """Counted at a request's first token, as are its prompt tokens."""
+    tpot: LatencyCounters
+    """A finished request's mean time per token; each token's gap if the engine has only that."""
+
+    @classmethod
+    def blank(cls, count: int) -> Self:
+        return cls(
+            age_s=_never(count),
+            quality=_codes(count, Quality.MISSING),
+            running=missing(count),
+            waiting=missing(count),
+            prompt_tokens=missing(count),
+            output_tokens=missing(count),
+            ttft=LatencyCounters.blank(count),
+            tpot=LatencyCounters.blank(count),
+        )
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Its arrays are never changed once it has been handed to the loop."""
+
+    time_s: float
+    """Seconds on a clock that never jumps. Live, it starts at the Unix time."""
+    gpus: GpuReadings
+    sensors: SensorReadings
+    actuators: ActuatorReadings
+    serving: ServingReadings
+
+    @classmethod
+    def blank(cls, layout: Layout, time_s: float) -> Self:
+        return cls(
+            time_s,
+            GpuReadings.blank(layout.gpu_count),
+            SensorReadings.blank(len(layout.sensors)),
+            ActuatorReadings.blank(len(layout.actuators)),
+            ServingReadings.blank(len(layout.instances)),
+        )

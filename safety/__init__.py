@@ -1,0 +1,1 @@
+"""Everything between a proposal and a write. Nothing here is learned or optimised."""
