@@ -46,9 +46,7 @@ class Record:
             except OSError as error:
                 raise RunError(f"cannot open the hand-back record {path}: {error}") from None
             opened.pop_all()
-        # With no room for the reserve, what is on record must still be readable for hand-back.
-        with contextlib.suppress(OSError):
-            _fill(self._draft, _document(self._entries))
+        _reserve(self._draft, len(_document(self._entries)))
 
     @property
     def entries(self) -> Mapping[str, Entry]:
@@ -102,10 +100,8 @@ class Record:
             os.close(folder)
         self._entries = entries
         with contextlib.suppress(OSError):
-            if self._kept.exists():
-                self._kept.replace(self._draft)
-            else:
-                _fill(self._draft, document)
+            self._kept.replace(self._draft)
+        _reserve(self._draft, len(document))
 
 
 def _document(entries: dict[str, Entry]) -> bytes:
@@ -114,13 +110,17 @@ def _document(entries: dict[str, Entry]) -> bytes:
 
 def _fill(path: Path, document: bytes) -> None:
     """Write in place, never truncating: blocks once owned stay owned."""
-    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), "r+b") as file:
-        size = os.fstat(file.fileno()).st_size
-        if len(document) > size:
-            size = 2 * len(document) + _RESERVE_BYTES
-        file.write(document.ljust(size))
+    path.touch()
+    with path.open("r+b") as file:
+        file.write(document.ljust(path.stat().st_size))
         file.flush()
         os.fsync(file.fileno())
+
+
+def _reserve(path: Path, document_bytes: int) -> None:
+    """Best effort: with no room to spare, what is on record must still serve for hand-back."""
+    with contextlib.suppress(OSError), path.open("ab") as file:
+        file.write(b" " * (2 * document_bytes + _RESERVE_BYTES - file.tell()))
 
 
 def _read(path: Path) -> dict[str, Entry]:
