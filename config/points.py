@@ -1,68 +1,45 @@
-"""Building points: where a value lives, and how it becomes °C, W, % or a flag."""
+"""Building points and their devices, of every protocol, and the checks that span both."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
+from coldaisle.config.bacnet import BacnetClient, BacnetDevice, BacnetPoint
+from coldaisle.config.modbus import ModbusDevice, ModbusPoint
+from coldaisle.config.point_base import BasePoint, Unit
 from coldaisle.config.section import Positive, Section
 
-Unit = Literal["C", "F", "K", "W", "kW", "MW", "%"]
-
-# (gain, offset) into the units used everywhere else: °C, W and %.
-_TO_BASE: dict[str | None, tuple[float, float]] = {
-    "F": (5 / 9, -160 / 9),
-    "K": (1.0, -273.15),
-    "kW": (1e3, 0.0),
-    "MW": (1e6, 0.0),
-}
-
-
-class _Point(Section):
-    device: str
-    """A key of `[devices]`."""
-    scale: float = 1.0
-    """The value in `unit` is raw × scale + offset."""
-    offset: float = 0.0
-    unit: Unit | None = None
-    """Defaults to °C, W or %, whichever the point measures."""
-    sentinels: tuple[float, ...] = ()
-    """Raw values that mean "no reading"."""
-    true_values: tuple[float, ...] | None = None
-    """For a flag: the raw values that mean yes. Any non-zero value by default."""
-    frozen_after_s: Positive | None = None
-    """Overrides `screening.point_frozen_after_s` for this point."""
-
-    def from_raw(self, raw: float) -> float:
-        if raw in self.sentinels:
-            return float("nan")
-        if self.true_values is not None and raw == raw:
-            return float(raw in self.true_values)
-        gain, offset = _TO_BASE.get(self.unit, (1.0, 0.0))
-        return (raw * self.scale + self.offset) * gain + offset
-
-    def to_raw(self, value: float) -> float:
-        gain, offset = _TO_BASE.get(self.unit, (1.0, 0.0))
-        return ((value - offset) / gain - self.offset) / self.scale
+__all__ = [
+    "BacnetClient",
+    "BacnetDevice",
+    "BacnetPoint",
+    "Device",
+    "FieldDevice",
+    "FieldPoint",
+    "ModbusDevice",
+    "ModbusPoint",
+    "Point",
+    "PrometheusDevice",
+    "QueryPoint",
+    "Unit",
+    "device_mistakes",
+    "place_of",
+    "point_mistakes",
+]
 
 
-class ModbusPoint(_Point):
-    number: int | None = None
-    """As the manual prints it: 40023 is holding register 22. Or give `table` and `address`."""
-    table: Literal["holding", "input", "coil", "discrete"] = "holding"
-    address: Annotated[int, Field(ge=0, le=65535)] | None = None
-    """Zero-based."""
-    type: Literal["int16", "uint16", "int32", "uint32", "float32"] = "int16"
-
-
-class BacnetPoint(_Point):
-    object: str
-    """Such as "analog-value,1"."""
-
-
-class QueryPoint(_Point):
+class QueryPoint(BasePoint):
     query: str
     """PromQL that gives one series."""
+
+
+class PrometheusDevice(Section):
+    protocol: Literal["prometheus"]
+    url: str
+    token_file: Path | None = None
+    timeout_s: Positive = 5.0
 
 
 def _point_kind(point: Any) -> str:
@@ -76,37 +53,96 @@ Point = Annotated[
     | Annotated[QueryPoint, Tag("<query>")],
     Discriminator(_point_kind),
 ]
-
-
-class ModbusDevice(Section):
-    protocol: Literal["modbus-tcp", "modbus-rtu-over-tcp", "modbus-rtu"]
-    host: str | None = None
-    port: Annotated[int, Field(ge=1, le=65535)] = 502
-    unit_id: Annotated[int, Field(ge=0, le=255)] = 1
-    timeout_s: Positive = 1.0
-
-
-class BacnetDevice(Section):
-    protocol: Literal["bacnet"]
-    address: str
-    """`host:port`, or `network:mac` behind a router."""
-    priority: Annotated[int, Field(ge=9, le=16)] = 12
-    """Below the operator's 8, so that a person always wins."""
-    timeout_s: Positive = 1.0
-
-
-class PrometheusDevice(Section):
-    protocol: Literal["prometheus"]
-    url: str
-    token_file: Path | None = None
-    timeout_s: Positive = 5.0
-
-
 Device = Annotated[ModbusDevice | BacnetDevice | PrometheusDevice, Field(discriminator="protocol")]
+FieldPoint = ModbusPoint | BacnetPoint
+FieldDevice = ModbusDevice | BacnetDevice
+
+_POINT_FOR = {
+    ModbusDevice: (ModbusPoint, "number or address"),
+    BacnetDevice: (BacnetPoint, "object"),
+    PrometheusDevice: (QueryPoint, "query"),
+}
 
 
-class BacnetClient(Section):
-    """The gateway's own presence on the BACnet network."""
+def place_of(point: FieldPoint, device: FieldDevice) -> str:
+    """Where the point is on the wire. It is the same whatever the site file calls it."""
+    if isinstance(point, ModbusPoint) and isinstance(device, ModbusDevice):
+        table, address = point.place
+        return f"{device.endpoint} unit {device.unit_id} {table} {address}"
+    assert isinstance(point, BacnetPoint) and isinstance(device, BacnetDevice)
+    return f"{device.address} {point.object}"
 
-    address: str = "127.0.0.1/32:0"
-    device_id: Annotated[int, Field(ge=0, le=4194302)] = 4194000
+
+def point_mistakes(
+    point: Point, device: Device, written: bool = False, step: float | None = None
+) -> list[str]:
+    """`written` is for a setpoint, fan or heartbeat; `step` is a setpoint's or fan's step."""
+    kind, keys = _POINT_FOR[type(device)]
+    if not isinstance(point, kind):
+        return [f"device {point.device!r} speaks {device.protocol}, so the point needs {keys}"]
+    if not written:
+        return []
+    if isinstance(point, QueryPoint):
+        return ["a query cannot be written: use a Modbus or BACnet point"]
+    return list(_write_mistakes(point, step))
+
+
+def _write_mistakes(point: FieldPoint, step: float | None) -> Iterator[str]:
+    if isinstance(point, ModbusPoint):
+        if point.table in ("input", "discrete"):
+            yield f"the {point.table} table is read-only: settings are holding registers (4xxxx)"
+        if point.bit is not None:
+            yield "one bit of a register cannot be written without disturbing the others"
+        is_switch = point.is_bit_table
+    else:
+        if point.object_type.endswith("-input"):
+            yield f"{point.object} is an input, which is read-only"
+        is_switch = point.object_type.startswith(("binary", "multi-state"))
+    if point.true_values is not None:
+        yield "true_values is for a flag that is read, not for a point that is written"
+    if step is not None and is_switch:
+        yield "a setpoint or fan speed is a number, but this point is a switch"
+    elif step is not None and point.is_whole and point.per_count > step * 1.001:
+        yield (
+            f"the point moves in steps of {point.per_count:.3g}, coarser than the unit's step of "
+            f"{step:g}: correct the point's scale, or raise the step"
+        )
+
+
+def device_mistakes(devices: Mapping[str, Device], client: BacnetClient) -> list[tuple[str, str]]:
+    """Each as a site-file key and a message."""
+    mistakes = []
+    first_on: dict[str | int, tuple[str, object]] = {}
+    for name, device in devices.items():
+        if isinstance(device, BacnetDevice):
+            mistakes += [(f"devices.{name}.address", why) for why in _unreachable(device, client)]
+            if device.network is None or device.router is None:
+                continue
+            shared: str | int = device.network
+            settings: object = device.router
+            what = "its network, but not its router"
+        elif isinstance(device, ModbusDevice):
+            shared = device.endpoint
+            settings = device.protocol, device.baud, device.parity, device.stop_bits
+            what = "its connection, but not its protocol, baud, parity and stop_bits"
+        else:
+            continue
+        first, its_settings = first_on.setdefault(shared, (name, settings))
+        if settings != its_settings:
+            mistakes.append((f"devices.{name}", f"devices.{first} shares {what}"))
+    return mistakes
+
+
+def _unreachable(device: BacnetDevice, client: BacnetClient) -> Iterator[str]:
+    hop = device.address if device.network is None else device.router or client.bbmd
+    if hop is None:
+        if not client.can_broadcast:
+            yield (
+                "is behind a router that cannot be found: give the device's router, or "
+                'bacnet.bbmd, or a bacnet.address that hears broadcasts ("10.0.0.2/24:47808")'
+            )
+    elif not hop.startswith("127."):
+        if client.interface.ip.is_loopback:
+            yield "cannot be reached from loopback: set bacnet.address to this machine's address"
+    elif hop.endswith(f":{client.port}"):
+        yield "is on loopback at the gateway's own port: give bacnet.address another port"
