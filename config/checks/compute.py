@@ -1,0 +1,114 @@
+"""GPU types, servers, and the URLs at which they are read."""
+
+import ipaddress
+from urllib.parse import urlsplit
+
+from coldaisle.config.checks.rules import Mistake, Mistakes, given, is_web_url, refers, rising
+from coldaisle.config.compute import ServerGroup
+from coldaisle.config.draft import BLANK
+from coldaisle.config.names import MAX_SERVERS, expand_names
+from coldaisle.config.site import Site
+
+_SOURCES = ("agent", "dcgm", "prometheus")
+
+
+def compute_mistakes(site: Site) -> Mistakes:
+    if not site.servers and not site.units:
+        yield Mistake("servers", "the site is empty: give [[servers]], [units], or both")
+    for name, gpu in site.gpu_types.items():
+        key = f"gpu_types.{name}"
+        yield from rising(key, gpu, "min_power_w", "max_power_w")
+        yield from rising(key, gpu, "idle_power_w", "max_power_w")
+        yield from rising(key, gpu, "min_clock_mhz", "max_clock_mhz")
+
+    listed_in: dict[str, str] = {}
+    for i, group in enumerate(site.servers):
+        key = f"servers[{i}]"
+        try:
+            names = expand_names(group.names) if given(group.names) else []
+        except ValueError as error:
+            names = []
+            yield Mistake(f"{key}.names", str(error))
+        for name in names:
+            if name in listed_in:
+                yield Mistake(f"{key}.names", f"{name} is already listed in {listed_in[name]}")
+                break
+            listed_in[name] = key
+        if len(listed_in) > MAX_SERVERS:
+            yield Mistake(f"{key}.names", f"a site may have at most {MAX_SERVERS:,} servers")
+            return
+        yield from _references(site, key, group)
+        yield from _gpu_source(site, key, group, names)
+        yield from _serving(key, group)
+        yield from _urls(site, key, group, names)
+    local = [i for i, group in enumerate(site.servers) if group.agent == "local"]
+    for i in local[1:]:
+        yield Mistake(f"servers[{i}].agent", f'servers[{local[0]}] is already the "local" server')
+
+
+def _references(site: Site, key: str, group: ServerGroup) -> Mistakes:
+    yield from refers(f"{key}.gpu_type", group.gpu_type, "gpu_types", site.gpu_types)
+    yield from refers(f"{key}.zone", group.zone, "zones", site.zones)
+    yield from refers(f"{key}.budget", group.budget, "budgets", site.budgets)
+    yield from refers(f"{key}.pool", group.pool, "pools", site.pools)
+    yield from refers(f"{key}.prometheus", group.prometheus, "devices", site.devices)
+    yield from rising(key, group, "rest_power_w", "rest_max_power_w")
+
+
+def _gpu_source(site: Site, key: str, group: ServerGroup, names: list[str]) -> Mistakes:
+    sources = [source for source in _SOURCES if getattr(group, source) is not None]
+    if len(sources) != 1 and group is not BLANK:
+        found = f", not {' and '.join(sources)}" if sources else ""
+        yield Mistake(key, f"give exactly one of agent, dcgm and prometheus{found}")
+    if group.agent == "local" and len(names) > 1:
+        yield Mistake(f"{key}.agent", f'"local" is one server, but names lists {len(names)}')
+    if given(group.adopt) and group.prometheus is None:
+        yield Mistake(f"{key}.adopt", "needs prometheus, which is where new servers are seen")
+    for name, device in site.devices.items():
+        if name == group.prometheus and given(device.protocol) and device.protocol != "prometheus":
+            yield Mistake(f"{key}.prometheus", f"{name!r} is a {device.protocol} device")
+
+
+def _serving(key: str, group: ServerGroup) -> Mistakes:
+    if not given(group.metrics) or not group.metrics:
+        return
+    if group.pool is None:
+        yield Mistake(f"{key}.pool", "is required with metrics: it holds the latency objective")
+    if group.gpus % len(group.metrics) > 0:
+        yield Mistake(
+            f"{key}.metrics",
+            f"{len(group.metrics)} instances cannot share {group.gpus} GPUs evenly",
+        )
+    if len(set(group.metrics)) < len(group.metrics):
+        yield Mistake(f"{key}.metrics", "lists one URL twice")
+
+
+def _urls(site: Site, key: str, group: ServerGroup, names: list[str]) -> Mistakes:
+    urls = {f"{key}.metrics[{i}]": url for i, url in enumerate(group.metrics)}
+    for source, url in (("agent", group.agent), ("dcgm", group.dcgm)):
+        if isinstance(url, str) and (source, url) != ("agent", "local"):
+            urls[f"{key}.{source}"] = url
+    for url_key, template in urls.items():
+        if not is_web_url(template.replace("{name}", "0")) or "{" in template.replace("{name}", ""):
+            yield Mistake(url_key, "should be a URL such as http://{name}:8000/metrics")
+        elif "{name}" not in template and (len(names) > 1 or given(group.adopt)):
+            yield Mistake(url_key, "has no {name}, so every server would be read at one address")
+        elif url_key == f"{key}.agent":
+            yield from _agent_access(site, url_key, template, names)
+
+
+def _agent_access(site: Site, key: str, template: str, names: list[str]) -> Mistakes:
+    if urlsplit(template).scheme == "https":
+        for name in ("ca_file", "cert_file", "key_file"):
+            if getattr(site.agents, name) is None:
+                yield Mistake(f"agents.{name}", "is required to reach an agent over https")
+    elif not all(_on_loopback(template.replace("{name}", name)) for name in names):
+        yield Mistake(key, "an agent off loopback must be reached over https")
+
+
+def _on_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
