@@ -1,0 +1,1 @@
+"""The node agent, its protocol, and the gateway's side of it."""

@@ -1,0 +1,245 @@
+"""The node agent: it reads its GPUs, and keeps them at what leases and the guard allow."""
+
+import asyncio
+import contextlib
+import math
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from coldaisle.drivers.agents.custody import Custody, Held, Lever
+from coldaisle.drivers.agents.ledger import Ledger, Store
+from coldaisle.drivers.agents.protocol import Command, GpuStatus, Report
+from coldaisle.drivers.faults import Faults
+from coldaisle.drivers.gpu.backend import Backend, Denied, Gpu, GpuError, Unresponsive
+from coldaisle.safety.guard import DEFAULT_MARGIN_K
+from coldaisle.safety.lease import Allowed, Refused, Tenancy, Terms, admit, grant
+
+_REPLY_WITHIN_S = 1.0
+
+
+@dataclass(frozen=True)
+class _Move:
+    custody: Custody
+    gpu: Gpu
+    allowed: Allowed
+    levers: list[Lever]
+
+
+class Agent:
+    """Read-only until `activate`."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        name: str = "agent",
+        *,
+        period_s: float = 1.0,
+        guard_k: float | None = DEFAULT_MARGIN_K,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._backend, self._period_s, self._guard_k = backend, period_s, guard_k
+        self._name, self._clock = name, clock
+        self._ledger: Ledger | None = None
+        self._tenancy = Tenancy(secrets.token_hex(8))
+        self._custodies: dict[str, Custody] = {}
+        self._gpus: list[Gpu] = []
+        self._statuses: list[GpuStatus] = []
+        self._read_s = clock()
+        self._fault = "the GPUs have not been read yet"
+        self._faults, self._cuts = Faults("agent_fault"), Faults("thermal_guard")
+        self._stopping = False
+        self._stepping = asyncio.Lock()
+        self._wake = asyncio.Event()
+        self._next_step_done = asyncio.Event()
+
+    def activate(self, store: Store, resume: bool = False) -> None:
+        """Start writing. Leases on record are ended or, with `resume`, run for one more term."""
+        self._ledger = Ledger(store)
+        self._tenancy, recalled = self._ledger.recall(self._tenancy.session, self._clock())
+        self._custodies |= recalled
+        if not resume:
+            for custody in recalled.values():
+                custody.end_lease(at_once=False)
+
+    async def run(self, on_step: Callable[[], None] = lambda: None) -> None:
+        """Step until cancelled."""
+        while True:
+            await self.step()
+            on_step()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._period_s):
+                    await self._wake.wait()
+
+    async def report(self) -> Report:
+        now_s, tenancy = self._clock(), self._tenancy
+        return Report(
+            version=1,
+            session=tenancy.session,
+            clock_s=now_s,
+            active=self._ledger is not None and not self._stopping,
+            gateway=tenancy.gateway,
+            epoch=self._newest()[1],
+            held=now_s < tenancy.until_s,
+            age_s=now_s - self._read_s,
+            fault=self._fault,
+            gpus=self._statuses,
+            outstanding=[uuid for uuid, c in self._custodies.items() if c.outstanding],
+        )
+
+    async def command(self, command: Command) -> Report:
+        """Take a command, and report once it is carried out or a second has passed."""
+        self.accept(command)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_REPLY_WITHIN_S):
+                await self._next_step_done.wait()
+        return await self.report()
+
+    def accept(self, command: Command) -> None:
+        """Take a command, for the next step to carry out. Raises Refused."""
+        if self._ledger is None:
+            raise Refused("the agent is read-only: start it with --active")
+        if self._stopping:
+            raise Refused("the agent is stopping")
+        now_s, claim, run = self._clock(), command.claim, self._newest()[:2]
+        self._tenancy = admit(self._tenancy, claim, now_s)
+        if run != self._newest()[:2]:
+            for custody in self._custodies.values():
+                custody.applied_sequence = -1
+            self._publish()
+        for uuid, custody in self._custodies.items():
+            terms = command.gpus.get(uuid)
+            if command.release:
+                custody.end_lease(at_once=True)
+            elif terms == Terms():
+                custody.lease = None
+            elif terms is not None:
+                custody.lease = grant(terms, claim.lease_s, claim.read_at_s, now_s)
+        if command.release:
+            self._tenancy = replace(self._tenancy, until_s=-math.inf)
+        self._wake.set()
+
+    async def hand_back(self, force: bool = False) -> Report:
+        """Take no more commands, and end every lease. Only `force` goes above a GPU's share."""
+        self._stopping, self._guard_k = True, None
+        for custody in self._custodies.values():
+            custody.end_lease(at_once=force)
+        await self.step()
+        if self._fault:  # A fresh worker may succeed.
+            await self.step()
+        return await self.report()
+
+    async def step(self) -> None:
+        """Read the GPUs, write what is due, and read it back."""
+        async with self._stepping:
+            self._wake.clear()
+            done, self._next_step_done = self._next_step_done, asyncio.Event()
+            try:
+                await self._read()
+                if self._ledger is not None:
+                    await self._settle(self._ledger)
+                self._fault = ""
+            except GpuError as error:
+                self._fault = str(error)
+                for custody in self._custodies.values():
+                    custody.lose_sight()
+            self._publish()
+            self._log()
+            done.set()
+
+    def _newest(self) -> tuple[str, int, int]:
+        gateway = self._tenancy.gateway
+        return gateway, *self._tenancy.newest.get(gateway, (-1, -1))
+
+    async def _read(self) -> None:
+        began_s = self._clock()
+        self._gpus = await self._backend.read()
+        self._read_s = began_s
+        readable = self._readable()
+        for uuid in readable.keys() - self._custodies.keys():
+            self._custodies[uuid] = Custody(Held(), None)
+        for uuid in self._custodies.keys() - readable.keys():
+            self._custodies[uuid].lose_sight()
+
+    def _readable(self) -> dict[str, Gpu]:
+        return {gpu.uuid: gpu for gpu in self._gpus if not gpu.fault}
+
+    async def _settle(self, ledger: Ledger) -> None:
+        now_s, newest, moves = self._clock(), self._newest(), []
+        for uuid, gpu in self._readable().items():
+            custody = self._custodies[uuid]
+            custody.observe(gpu)
+            moves.append(_Move(custody, gpu, *custody.decide(gpu, self._guard_k, now_s)))
+        intents = {m.gpu.uuid: m.custody.intended(m.gpu, m.allowed, m.levers) for m in moves}
+        recorded = await self._save(ledger, intents)
+
+        writes = [(move, lever) for move in moves for lever in move.levers]
+        written = []
+        for move, lever in sorted(writes, key=lambda write: _urgency(*write)):
+            if not (recorded or move.custody.is_covered(move.gpu, move.allowed, lever)):
+                move.custody.fail(lever, GpuError("the record cannot be written"), now_s)
+            elif await self._write(move, lever) and lever == "cap":
+                written.append(move)
+        if writes:
+            await self._read()
+            readable = self._readable()
+            for move in written:
+                if move.gpu.uuid in readable:
+                    move.custody.confirm_cap(readable[move.gpu.uuid], move.allowed, now_s)
+            if recorded:
+                await self._save(ledger, {})
+        if newest[:2] == self._newest()[:2]:
+            for uuid in self._readable():
+                self._custodies[uuid].applied_sequence = newest[2]
+
+    async def _write(self, move: _Move, lever: Lever) -> bool:
+        custody, before = move.custody, move.custody.held
+        custody.begin(move.gpu, move.allowed, lever)
+        try:
+            if lever == "cap":
+                await self._backend.set_cap(move.allowed)
+            else:
+                await self._backend.set_ceiling(move.allowed)
+                custody.confirm_ceiling(move.allowed)
+        except Unresponsive:
+            raise
+        except GpuError as error:
+            if isinstance(error, Denied):
+                custody.held = before
+            custody.fail(lever, error, self._clock())
+            return False
+        return True
+
+    async def _save(self, ledger: Ledger, intents: dict[str, Held]) -> bool:
+        gpus = {uuid: (intents.get(uuid, c.held), c) for uuid, c in self._custodies.items()}
+        entry, problem = ledger.draft(self._tenancy, gpus), ""
+        if entry is not None:
+            try:
+                await asyncio.to_thread(ledger.save, entry)
+            except OSError as error:
+                problem = f"cannot write the hand-back record: {error}"
+        self._faults.report(f"{self._name} record", problem or None)
+        return not problem
+
+    def _publish(self) -> None:
+        self._statuses = [
+            GpuStatus(gpu) if gpu.fault else self._custodies[gpu.uuid].status(gpu)
+            for gpu in self._gpus
+        ]
+
+    def _log(self) -> None:
+        self._faults.report(self._name, self._fault or None)
+        now_s = self._clock()
+        leases = (custody.lease for custody in self._custodies.values())
+        lapsed = any(lease and now_s >= lease.ends_s for lease in leases) and not self._stopping
+        self._faults.report(f"{self._name} lease", "no gateway has renewed it" if lapsed else None)
+        for status in self._statuses:
+            status.log(self._name, self._faults, self._cuts)
+
+
+def _urgency(move: _Move, lever: Lever) -> int:
+    """Lower before raising: a lifted ceiling counts as a rise."""
+    if lever == "ceiling":
+        return 1
+    return 0 if move.allowed.cap_w < (move.gpu.cap_w or 0.0) else 2

@@ -1,0 +1,213 @@
+"""One GPU in a node agent's care: what was found, what is ours, and what needs writing."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from coldaisle.drivers.agents.protocol import Custodian, GpuStatus
+from coldaisle.drivers.gpu.backend import Denied, Gpu, GpuError
+from coldaisle.safety.guard import Guard, Heat, watch
+from coldaisle.safety.lease import Allowed, Bounds, Lease, Terms, allow, interrupt, is_spent
+
+Lever = Literal["cap", "ceiling"]
+
+_SAME_W = 0.5
+_DENIED_RETRY_S = 60.0
+_CEILING_SLACK_MHZ = 20.0
+"""The driver rounds a ceiling to a supported clock, and those are at most 15 MHz apart."""
+_BUSY = 0.1
+_READINGS_OVER_CEILING = 3
+
+
+@dataclass(frozen=True)
+class Held:
+    """What a fresh process needs to hand the GPU back. It is on disk before each write."""
+
+    found_w: float | None = None
+    ours_w: tuple[float, ...] = ()
+    """The caps before and after our last write: a crash may leave either."""
+    ceiling_mhz: float | None = None
+
+
+@dataclass(frozen=True)
+class _Failure:
+    message: str
+    denied_until_s: float | None = None
+
+
+class Custody:
+    def __init__(self, held: Held, lease: Lease | None) -> None:
+        self.held = held
+        self.lease = lease
+        self.guard = Guard()
+        self.applied_sequence = -1
+        self._confirmed_w: float | None = None
+        """Our cap as last read back. None while it may be any of `held.ours_w`."""
+        self._ceiling_written = False
+        self._over_ceiling = 0
+        self._unwatched = True
+        self._yielded_w: float | None = None
+        """While another writer has the cap: the one that we had found."""
+        self._last_w: float | None = None
+        self._failures: dict[Lever, _Failure] = {}
+
+    @property
+    def outstanding(self) -> bool:
+        cap_left = self.held.found_w is not None and self.guard.cap_w is None
+        return self.lease is not None or self.held.ceiling_mhz is not None or cap_left
+
+    @property
+    def binding_lease(self) -> Lease | None:
+        """The lease, less its say over a cap that another writer has taken."""
+        if self.lease is None or self._yielded_w is None:
+            return self.lease
+        return replace(self.lease, terms=Terms(ceiling_mhz=self.lease.terms.ceiling_mhz))
+
+    def lose_sight(self) -> None:
+        """The driver may reload before the next reading, and forget what we wrote."""
+        self._unwatched, self._ceiling_written = True, False
+
+    def end_lease(self, at_once: bool) -> None:
+        """Go straight to what was found, or else only as far as the power budget allows."""
+        self._failures.clear()
+        if at_once:
+            self.lease = self._yielded_w = None
+        elif self.lease is not None:
+            self.lease = interrupt(self.lease)
+
+    def observe(self, gpu: Gpu) -> None:
+        if gpu.cap_w is not None:
+            self._observe_cap(gpu, gpu.cap_w)
+            self._unwatched = False
+        ceiling_mhz = self.held.ceiling_mhz
+        if ceiling_mhz is None or (gpu.clock_mhz or 0) <= ceiling_mhz + _CEILING_SLACK_MHZ:
+            self._over_ceiling = 0
+        elif (gpu.utilisation is None or gpu.utilisation >= _BUSY) and self._ceiling_written:
+            self._over_ceiling += 1
+            self._ceiling_written = not gpu.volatile
+
+    def _observe_cap(self, gpu: Gpu, cap_w: float) -> None:
+        if _same(cap_w, self._yielded_w) and not _same(cap_w, self._last_w):
+            self._yielded_w = None
+        self._last_w = cap_w
+        found_w = self.held.found_w
+        if found_w is None:
+            return
+        ours = self.held.ours_w if self._confirmed_w is None else (self._confirmed_w,)
+        if any(_same(cap_w, w) for w in ours):
+            self._confirmed_w = cap_w
+        elif (self._unwatched or gpu.volatile) and _same(cap_w, gpu.default_cap_w):
+            self._confirmed_w, self._ceiling_written = cap_w, False
+        else:
+            # Theirs is now the cap to leave behind, so there is none of ours to hand back.
+            self._yielded_w = found_w if self._yielded_w is None else self._yielded_w
+            self.held = Held(ceiling_mhz=self.held.ceiling_mhz)
+
+    def decide(self, gpu: Gpu, guard_k: float | None, now_s: float) -> tuple[Allowed, list[Lever]]:
+        """What the GPU should be set to, and the levers that are not there yet."""
+        found_w = self.held.found_w or gpu.cap_w or 0.0
+        bounds = Bounds(gpu.min_cap_w or found_w, gpu.max_cap_w or found_w, found_w)
+        if guard_k is None:
+            self.guard = Guard()
+        elif gpu.cap_w is not None:
+            self.guard = watch(self.guard, _heat(gpu, gpu.cap_w, bounds), guard_k, now_s)
+        known = gpu.cap_w is not None or gpu.max_cap_w is None
+        if self.lease is not None and known and is_spent(self.lease, bounds, now_s):
+            self.lease = None
+        lease = self.binding_lease
+        allowed = allow(gpu.uuid, bounds, lease, self.guard.cap_w, now_s)
+
+        due: list[Lever] = []
+        if gpu.cap_w is not None and not _same(gpu.cap_w, allowed.cap_w):
+            due.append("cap")
+        elif _same(gpu.cap_w, found_w):
+            self.held = Held(ceiling_mhz=self.held.ceiling_mhz)
+        unwritten = allowed.ceiling_mhz is not None and not self._ceiling_written
+        if unwritten or allowed.ceiling_mhz != self.held.ceiling_mhz:
+            due.append("ceiling")
+        waiting = {k for k, f in self._failures.items() if now_s < (f.denied_until_s or now_s)}
+        self._failures = {k: f for k, f in self._failures.items() if k in waiting or k in due}
+        if gpu.cap_w is None and lease is not None and lease.terms.cap_w is not None:
+            self.fail("cap", Denied("it reports no power limit"), now_s)
+        return allowed, [lever for lever in due if lever not in waiting]
+
+    def intended(self, gpu: Gpu, allowed: Allowed, levers: list[Lever]) -> Held:
+        """What must be on record before these writes."""
+        held = self.held
+        if "cap" in levers and gpu.cap_w is not None:
+            held = Held(held.found_w or gpu.cap_w, (gpu.cap_w, allowed.cap_w), held.ceiling_mhz)
+        if "ceiling" in levers and allowed.ceiling_mhz is not None:
+            held = replace(held, ceiling_mhz=allowed.ceiling_mhz)
+        return held
+
+    def is_covered(self, gpu: Gpu, allowed: Allowed, lever: Lever) -> bool:
+        """Whether the record as it stands will do, so that a full disk need not stop the write."""
+        if lever == "ceiling":
+            return self.held.ceiling_mhz is not None
+        lower = allowed.cap_w < (gpu.cap_w or 0.0)
+        return self.held.found_w is not None and (lower or allowed.cap_w == self.held.found_w)
+
+    def begin(self, gpu: Gpu, allowed: Allowed, lever: Lever) -> None:
+        self.held = self.intended(gpu, allowed, [lever])
+        if lever == "cap":
+            self._confirmed_w = None
+        else:
+            self._ceiling_written = False
+
+    def fail(self, lever: Lever, error: GpuError, now_s: float) -> None:
+        until_s = now_s + _DENIED_RETRY_S if isinstance(error, Denied) else None
+        self._failures[lever] = _Failure(f"cannot set its {lever}: {error}", until_s)
+
+    def confirm_ceiling(self, allowed: Allowed) -> None:
+        self.held = replace(self.held, ceiling_mhz=allowed.ceiling_mhz)
+        self._ceiling_written = True
+        self._failures.pop("ceiling", None)
+
+    def confirm_cap(self, gpu: Gpu, allowed: Allowed, now_s: float) -> None:
+        """Take the reading that follows a write which reported success."""
+        if gpu.cap_w is None:
+            return
+        self._confirmed_w = self._last_w = gpu.cap_w
+        self._failures.pop("cap", None)
+        if not _same(gpu.cap_w, allowed.cap_w):
+            self.held = replace(self.held, ours_w=(gpu.cap_w, allowed.cap_w))
+            hint = "; turn persistence mode on" if gpu.volatile else ""
+            self.fail("cap", GpuError(f"it reads back as {gpu.cap_w:g} W{hint}"), now_s)
+        elif _same(gpu.cap_w, self.held.found_w):
+            self.held = Held(ceiling_mhz=self.held.ceiling_mhz)
+
+    def status(self, gpu: Gpu) -> GpuStatus:
+        custodian, problem = self._custodian()
+        return GpuStatus(
+            gpu,
+            self.held.found_w or gpu.cap_w,
+            self.held.ceiling_mhz,
+            self.guard.cap_w,
+            custodian,
+            problem,
+            self.applied_sequence,
+        )
+
+    def _custodian(self) -> tuple[Custodian, str]:
+        if self._yielded_w is not None:
+            return "other", "another writer has changed its cap, which is left alone"
+        if failure := self._failures.get("cap"):
+            return "refused" if failure.denied_until_s is None else "denied", failure.message
+        if failure := self._failures.get("ceiling"):
+            return "refused", failure.message
+        if self._over_ceiling >= _READINGS_OVER_CEILING:
+            return "refused", "it runs above its clock ceiling"
+        return "nobody" if self.held == Held() else "agent", ""
+
+
+def _same(a_w: float | None, b_w: float | None) -> bool:
+    return a_w is not None and b_w is not None and abs(a_w - b_w) < _SAME_W
+
+
+def _heat(gpu: Gpu, cap_w: float, bounds: Bounds) -> Heat:
+    core_k = _headroom(gpu.throttle_c, gpu.temp_c) if gpu.margin_k is None else gpu.margin_k
+    margins_k = core_k, _headroom(gpu.memory_limit_c, gpu.memory_c)
+    return Heat(margins_k, bool(gpu.throttling), gpu.power_w, cap_w, bounds.min_w, bounds.found_w)
+
+
+def _headroom(limit_c: float | None, temp_c: float | None) -> float | None:
+    return None if limit_c is None or temp_c is None else limit_c - temp_c

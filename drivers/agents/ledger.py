@@ -1,0 +1,77 @@
+"""What a node agent keeps on disk, as one entry of a hand-back record."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import msgspec
+
+from coldaisle.config.errors import RunError
+from coldaisle.drivers.agents.custody import Custody, Held
+from coldaisle.safety.lease import Tenancy, Terms, grant
+
+_KEY = "agent"
+
+
+class Store(Protocol):
+    """The part of `safety.record.Record` that an agent uses."""
+
+    @property
+    def entries(self) -> Mapping[str, dict[str, Any]]: ...
+
+    def put(self, key: str, entry: dict[str, Any]) -> None: ...
+
+
+class _Kept(msgspec.Struct):
+    held: Held
+    terms: Terms | None
+    lease_s: float
+
+
+class _Entry(msgspec.Struct):
+    version: Literal[1]
+    boot: str
+    gateway: str
+    epochs: dict[str, int]
+    gpus: dict[str, _Kept]
+
+
+class Ledger:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._saved: _Entry | None = None
+
+    def recall(self, session: str, now_s: float) -> tuple[Tenancy, dict[str, Custody]]:
+        """Every lease comes back as if renewed just now, since the true time is not known."""
+        if _KEY not in self._store.entries:
+            return Tenancy(session), {}
+        try:
+            entry = msgspec.convert(self._store.entries[_KEY], _Entry)
+        except msgspec.ValidationError as error:
+            raise RunError(f"the agent's record is not one this version reads: {error}") from None
+        custodies = {}
+        for uuid, kept in entry.gpus.items():
+            lease = kept.terms and grant(kept.terms, kept.lease_s, now_s, now_s)
+            # A reboot undoes every write, but the GPU's share of the budget still stands.
+            custodies[uuid] = Custody(kept.held if entry.boot == self._boot else Held(), lease)
+        until_s = now_s + max((kept.lease_s for kept in entry.gpus.values()), default=0.0)
+        newest = {gateway: (epoch, -1) for gateway, epoch in entry.epochs.items()}
+        return Tenancy(session, entry.gateway, until_s, newest), custodies
+
+    def draft(self, tenancy: Tenancy, gpus: Mapping[str, tuple[Held, Custody]]) -> _Entry | None:
+        """The entry to save, or None if it is on disk already."""
+        kept = {}
+        for uuid, (held, custody) in gpus.items():
+            if lease := custody.binding_lease:
+                kept[uuid] = _Kept(held, lease.terms, lease.length_s)
+            elif held != Held():
+                kept[uuid] = _Kept(held, None, 0.0)
+        epochs = {gateway: epoch for gateway, (epoch, _) in tenancy.newest.items()}
+        entry = _Entry(1, self._boot, tenancy.gateway, epochs, kept)
+        return None if entry == self._saved else entry
+
+    def save(self, entry: _Entry) -> None:
+        """Blocks on the disk. Raises OSError."""
+        self._store.put(_KEY, msgspec.to_builtins(entry))
+        self._saved = entry

@@ -1,0 +1,99 @@
+"""What a gateway and a node agent say to each other: JSON over HTTP.
+
+`GET /v1/gpus` gives a Report. `POST /v1/lease` takes a Command, and gives a Report or, with a 4xx
+status, a Refusal. Unknown keys are ignored, so that either side can be upgraded first.
+"""
+
+import ipaddress
+import math
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from coldaisle.drivers.faults import Faults
+from coldaisle.drivers.gpu.backend import Gpu, Uuid
+from coldaisle.safety.lease import Claim, Terms
+
+DEFAULT_PORT = 9477
+REPORT_PATH = "/v1/gpus"
+COMMAND_PATH = "/v1/lease"
+MAX_GPUS = 128
+MAX_COMMAND_BYTES = 32 * 1024
+MAX_REPORT_BYTES = 256 * 1024
+MAX_LEASE_S = 600.0
+
+_Count = Annotated[int, Meta(ge=-1, le=2**53)]
+
+Custodian = Literal["nobody", "agent", "other", "denied", "refused"]
+"""Who set a GPU's cap and ceiling. "agent" covers a lease, its expiry and the guard alike."""
+
+
+class GpuStatus(Struct, frozen=True, omit_defaults=True, gc=False):
+    gpu: Gpu
+    found_cap_w: float | None = None
+    ceiling_mhz: float | None = None
+    guard_cap_w: float | None = None
+    custodian: Custodian = "nobody"
+    problem: str = ""
+    applied_sequence: _Count = -1
+    """The last command of the report's gateway and epoch that these readings follow."""
+
+    def log(self, server: str, faults: Faults, cuts: Faults) -> None:
+        key = f"{server} GPU {self.gpu.index}"
+        faults.report(key, self.gpu.fault or self.problem or None)
+        cut = self.guard_cap_w is not None
+        cuts.report(key, "its cap is cut: it is at or near its throttle point" if cut else None)
+
+
+class Report(Struct, frozen=True, gc=False):
+    version: Literal[1]
+    session: Annotated[str, Meta(max_length=64)]
+    clock_s: float
+    """The agent's monotonic time. A command quotes it, with the session."""
+    active: bool
+    gateway: str
+    """The last one obeyed."""
+    epoch: int
+    held: bool
+    """Whether that gateway's lease still runs."""
+    age_s: Annotated[float, Meta(ge=0)]
+    """Of the readings."""
+    fault: str
+    """Why they are not being renewed, if they are not."""
+    gpus: Annotated[list[GpuStatus], Meta(max_length=MAX_GPUS)]
+    outstanding: list[Uuid]
+    """GPUs with something still to hand back, even if they cannot be read now."""
+
+
+class Command(Struct, frozen=True, gc=False):
+    version: Literal[1]
+    claim: Claim
+    gpus: Annotated[dict[Uuid, Terms], Meta(max_length=MAX_GPUS)]
+    """A GPU left out keeps the lease that it has."""
+    release: bool = False
+    """Hand everything back, and leave the agent free for any gateway."""
+
+    def __post_init__(self) -> None:
+        claim = self.claim
+        if not (0 < len(claim.gateway) <= 64 and claim.gateway.isprintable()):
+            raise ValueError("claim.gateway must be 1 to 64 printable characters")
+        if not (0 <= claim.epoch <= 2**53 and 0 <= claim.sequence <= 2**53):
+            raise ValueError("claim.epoch and claim.sequence must be from 0 to 2^53")
+        if not 0 < claim.lease_s <= MAX_LEASE_S:
+            raise ValueError(f"claim.lease_s must be above 0 and at most {MAX_LEASE_S:g}")
+        for uuid, terms in self.gpus.items():
+            values = terms.cap_w, terms.ceiling_mhz, terms.share_w
+            if not all(value is None or 0 <= value < math.inf for value in values):
+                raise ValueError(f"the terms for {uuid} must be finite and not negative")
+
+
+class Refusal(Struct, frozen=True):
+    error: str
+
+
+def is_loopback(host: str) -> bool:
+    """Plain HTTP is spoken only here. No name is looked up, as its answer could change."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

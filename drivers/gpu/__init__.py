@@ -1,0 +1,1 @@
+"""This machine's own GPUs, through NVML or nvidia-smi."""

@@ -1,0 +1,80 @@
+"""What a node agent needs of the GPUs beneath it."""
+
+from typing import Annotated, Protocol
+
+from msgspec import Meta, Struct
+
+from coldaisle.safety.lease import Allowed
+
+Uuid = Annotated[str, Meta(max_length=48)]
+
+
+class GpuError(Exception):
+    """A call failed. If it was a write, it may have taken effect all the same."""
+
+
+class Denied(GpuError):
+    """A write changed nothing and never will: no permission, or the GPU has no such control."""
+
+
+class Unresponsive(GpuError):
+    """The driver hung, crashed or is not there, so the next call would fare no better."""
+
+
+class Gpu(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One GPU at one instant. None is unknown."""
+
+    uuid: Uuid
+    """Empty for a GPU that is too broken to say."""
+    index: int
+    name: str = ""
+    fault: str = ""
+    """Why it cannot be read, if it cannot."""
+
+    temp_c: float | None = None
+    memory_c: float | None = None
+    margin_k: float | None = None
+    power_w: float | None = None
+    clock_mhz: float | None = None
+    utilisation: float | None = None
+    """0-1."""
+    throttling: bool | None = None
+    """Thermal slowdown only: a power cap at work is no fault."""
+    cap_w: float | None = None
+    enforced_cap_w: float | None = None
+
+    default_cap_w: float | None = None
+    min_cap_w: float | None = None
+    max_cap_w: float | None = None
+    min_clock_mhz: float | None = None
+    max_clock_mhz: float | None = None
+    clock_step_mhz: float | None = None
+    throttle_c: float | None = None
+    memory_limit_c: float | None = None
+    persistent: bool = True
+    """Persistence mode. Without it the driver forgets caps when its last client leaves."""
+    volatile: bool = False
+    """Not persistent, and the back end does not keep the driver loaded between calls."""
+
+
+THERMAL_SLOWDOWN = 0x60
+"""The software and hardware thermal bits among NVIDIA's clock event reasons."""
+
+
+def clock_range(steps_mhz: list[float]) -> tuple[float | None, float | None]:
+    """The lowest of a GPU's supported clocks, and the mean step between them."""
+    steps = sorted(set(steps_mhz))
+    if len(steps) < 2:
+        return None, None
+    return steps[0], round((steps[-1] - steps[0]) / (len(steps) - 1), 1)
+
+
+class Backend(Protocol):
+    """Every call ends in bounded time, and fails only with a GpuError."""
+
+    async def read(self) -> list[Gpu]: ...
+
+    async def set_cap(self, allowed: Allowed) -> None: ...
+
+    async def set_ceiling(self, allowed: Allowed) -> None:
+        """A ceiling of None resets the clocks."""

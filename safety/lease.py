@@ -1,0 +1,157 @@
+"""Leases on GPU caps and clock ceilings: who may command a node agent, and what it may write.
+
+Times are on the agent's own monotonic clock. After the last command that it accepts, a GPU is at
+
+    its cap and ceiling                 until one lease after the read that the command answers,
+    min(cap, share), with no ceiling    until `rise_delay_s` after the command arrived,
+    min(found, share)                   from then on.
+
+The gateway's side of the bargain: one lease after an agent last confirmed a command, it counts
+each of that agent's GPUs at no less than its share. Whatever it granted to others before that
+runs out one lease later, which is why the rise waits for two.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+SETTLE_S = 5.0
+"""Allowed for an agent to notice that a lease has ended, and to lower its caps."""
+_GATEWAYS_REMEMBERED = 16
+_SEAL = object()
+
+
+class Refused(Exception):
+    """The agent will not take this command."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Who sends a command, and which of the agent's reports it answers."""
+
+    gateway: str
+    epoch: int
+    """Rises at each start of that gateway."""
+    sequence: int
+    session: str
+    """From the report. It names one run of the agent, and so one origin of its clock."""
+    read_at_s: float
+    """From the report. The lease runs from here, so a delayed command gains no time."""
+    lease_s: float
+
+
+@dataclass(frozen=True)
+class Tenancy:
+    session: str
+    gateway: str = ""
+    """The last to be obeyed."""
+    until_s: float = -math.inf
+    """No other gateway is obeyed before this."""
+    newest: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """The last epoch and sequence taken from each gateway."""
+
+
+def admit(tenancy: Tenancy, claim: Claim, now_s: float) -> Tenancy:
+    """The tenancy once this command is taken. Raises Refused."""
+    ends_s = claim.read_at_s + claim.lease_s
+    if claim.session != tenancy.session:
+        raise Refused("the command was made for an earlier run of this agent")
+    if not claim.read_at_s <= now_s < ends_s:
+        raise Refused("the command does not answer a recent report")
+    if claim.gateway != tenancy.gateway and now_s < tenancy.until_s:
+        raise Refused(f"gateway {tenancy.gateway} holds this agent")
+    if (claim.epoch, claim.sequence) <= tenancy.newest.get(claim.gateway, (-1, -1)):
+        raise Refused("a newer command from this gateway has been taken")
+    others = [item for item in tenancy.newest.items() if item[0] != claim.gateway]
+    newest = dict(others[1 - _GATEWAYS_REMEMBERED :])
+    newest[claim.gateway] = claim.epoch, claim.sequence
+    return Tenancy(tenancy.session, claim.gateway, max(tenancy.until_s, ends_s), newest)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a gateway asks of one GPU. With nothing set, it hands the GPU back."""
+
+    cap_w: float | None = None
+    ceiling_mhz: float | None = None
+    share_w: float | None = None
+    """The most that it may draw once the lease has ended."""
+
+
+@dataclass(frozen=True)
+class Lease:
+    terms: Terms
+    length_s: float
+    ends_s: float
+    rises_s: float
+    interrupted: bool = False
+
+
+def rise_delay_s(lease_s: float) -> float:
+    """How long after a command every lease that ignores this GPU's share must have ended."""
+    return 2 * lease_s + SETTLE_S
+
+
+def grant(terms: Terms, length_s: float, read_at_s: float, now_s: float) -> Lease:
+    return Lease(terms, length_s, read_at_s + length_s, now_s + rise_delay_s(length_s))
+
+
+def interrupt(lease: Lease) -> Lease:
+    """End a lease early, because the agent is stopping or has just restarted."""
+    return replace(lease, ends_s=-math.inf, interrupted=True)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """One GPU's own limits."""
+
+    min_w: float
+    max_w: float
+    found_w: float
+    """Its cap before we touched it. Someone chose that, so we never go above it."""
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """The only thing that a GPU back end will write."""
+
+    seal: object = field(repr=False, compare=False)
+    uuid: str
+    cap_w: float
+    ceiling_mhz: float | None
+
+    def __post_init__(self) -> None:
+        if self.seal is not _SEAL:
+            raise TypeError("only a lease can allow a write to a GPU")
+
+
+def allow(
+    uuid: str, bounds: Bounds, lease: Lease | None, guard_w: float | None, now_s: float
+) -> Allowed:
+    """What this GPU is to be set to now. With no lease and no guard, that is what was found."""
+    limits, ceiling_mhz = [guard_w], None
+    if lease is not None:
+        terms = lease.terms
+        if now_s < lease.ends_s:
+            limits.append(terms.cap_w)
+            ceiling_mhz = terms.ceiling_mhz
+        elif _may_rise(lease, bounds, now_s):
+            limits.append(terms.share_w)
+        else:
+            limits += [terms.cap_w, terms.share_w]
+    # Whole watts, rounded down: the read-back is then exact on either back end.
+    floors = [max(math.floor(w), bounds.min_w) for w in limits if w is not None]
+    return Allowed(_SEAL, uuid, min([bounds.found_w, *floors]), ceiling_mhz)
+
+
+def is_spent(lease: Lease, bounds: Bounds, now_s: float) -> bool:
+    """Whether the lease will never again hold the GPU under what was found."""
+    share_w = lease.terms.share_w
+    return _may_rise(lease, bounds, now_s) and (share_w is None or share_w >= bounds.found_w)
+
+
+def _may_rise(lease: Lease, bounds: Bounds, now_s: float) -> bool:
+    # A stopping agent cannot wait. It need not, where the budget carries its GPUs flat out.
+    share_w = lease.terms.share_w
+    unbudgeted = share_w is None or share_w >= bounds.max_w
+    return now_s >= lease.rises_s or (lease.interrupted and unbudgeted)
