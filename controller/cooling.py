@@ -1,0 +1,128 @@
+"""Cooling moves: how far each lever may go in a plan, and when a plan is worth a write."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from coldaisle.config.arrays import Floats, group_max, group_mean, group_min
+from coldaisle.config.layout import Layout
+from coldaisle.config.wiring import Role
+from coldaisle.controller.groups import Groups
+from coldaisle.controller.plan import STARTS_S, STEPS_S, Plan, Range
+from coldaisle.models.snapshot import Holder, Snapshot
+from coldaisle.models.zone_air import ZoneAir
+
+_DAY_S = 86_400.0
+# With no new plan for this many plan periods, cooling goes to its safe values.
+_PLANS_MISSED = 5
+# One write may cover this much of a ramp, so that a long move takes few of them.
+_FIRST_MOVE_S = 240.0
+_FALLBACK = "no recent plan, so the safe value"
+
+
+@dataclass(frozen=True)
+class CoolingState:
+    value: Floats
+    moved_s: Floats
+    """When each actuator was last seen to change."""
+    started_s: float
+
+
+class CoolingMoves:
+    def __init__(self, layout: Layout, groups: Groups) -> None:
+        actuators = layout.actuators
+        self._layout, self._groups = layout, groups
+        self._is_fan = np.array([a.lever == "fan" for a in actuators], bool)
+        self._zone = np.array([a.zones[0] for a in actuators], np.int64)
+        self._unit = np.array([a.unit for a in actuators], np.int64)
+        self._enabled = np.array([a.enabled for a in actuators], bool)
+        columns = [
+            (a.low, a.high, a.step, a.slew_per_s, a.safe, a.safe_direction, a.unattended)
+            for a in actuators
+        ]
+        low, high, self._step, self._slew, self._safe, self._cooler, unattended = (
+            np.array(columns, float).reshape(-1, 7).T
+        )
+        # Levers are handled as "warmth": the value, signed so that higher is less cooling.
+        self._coldest = np.where(self._is_fan, -high, low)
+        self._warmest = np.where(self._is_fan, -low, high)
+        self._unattended = np.minimum(-self._cooler * unattended, self._warmest)
+        self._budget = np.array([a.writes_per_day for a in actuators], float)
+        count = len(actuators)
+        self.state = CoolingState(np.full(count, np.nan), np.full(count, -np.inf), np.nan)
+
+    def propose(self, snapshot: Snapshot, plan: Plan | None) -> tuple[Floats, tuple[str, ...]]:
+        """Each actuator's next value (NaN to stay) and the reason for it."""
+        time_s, value = snapshot.time_s, snapshot.actuators.value
+        state = self.state
+        self.state = CoolingState(
+            np.where(np.isnan(value), state.value, value),
+            np.where(np.abs(value - state.value) > self._step / 4, time_s, state.moved_s),
+            time_s if np.isnan(state.started_s) else state.started_s,
+        )
+        planned_s = self.state.started_s if plan is None else plan.time_s
+        if time_s - planned_s > _PLANS_MISSED * self._layout.site.control.plan_period_s:
+            warmer = self._cooler * (value - self._safe) < 0
+            return np.where(warmer, self._safe, np.nan), (_FALLBACK,) * len(value)
+        if plan is None:
+            return np.full(len(value), np.nan), ("waiting for the first plan",) * len(value)
+
+        k = plan.step_at(time_s)
+        planned = np.where(
+            self._is_fan, 100 * plan.fan[self._zone, k], plan.setpoint_c[self._zone, k]
+        )
+        wanted, now = -self._cooler * planned / self._step, -self._cooler * value / self._step
+        # Round toward more cooling, with a dead band so that a plan on an edge does not chatter.
+        rested = self._wait_s(snapshot) <= 0
+        warmer = rested & (wanted >= np.floor(now + 1.02) + self._spare(snapshot) - 0.05)
+        cooler = wanted < now - np.where(rested, 0.3, 1.0)
+        warmth = np.clip(np.floor(wanted + 0.05) * self._step, self._coldest, self._warmest)
+        reasons = tuple(
+            "enough air for the servers' recent peak" if fan else plan.zone_reason[zone]
+            for fan, zone in zip(self._is_fan.tolist(), self._zone.tolist(), strict=True)
+        )
+        return np.where(warmer | cooler, -self._cooler * warmth, np.nan), reasons
+
+    def ranges(self, snapshot: Snapshot, air: ZoneAir) -> tuple[Range, Range]:
+        """What the planner may do with each team's setpoint and each zone's fans."""
+        readings, groups = snapshot.actuators, self._groups
+        now = -self._cooler * readings.value
+        ours = self._enabled & (readings.holder <= Holder.OURS) & ~np.isnan(now)
+        warmest = self._warmest_allowed(snapshot)
+        wait_s = self._wait_s(snapshot)[:, None]
+        first = np.maximum(self._slew * _FIRST_MOVE_S, 2 * self._step)[:, None]
+        rise = np.where(STARTS_S < wait_s, 0, first + self._slew[:, None] * (STARTS_S - wait_s))
+        high = np.minimum(now[:, None] + rise, warmest[:, None])
+        price = 1 + 20 * (readings.writes_last_day / self._budget) ** 2
+
+        def gather(member: np.ndarray, count: int, fallback: Floats) -> Range:
+            movable = np.where(ours, member, -1)
+            present = group_mean(now, member, count)
+            present = np.where(np.isnan(present), fallback, present)
+            top = np.array([group_min(column, movable, count) for column in high.T]).T
+            top = np.where(np.isnan(top), present[:, None], top)
+            bottom = np.fmin(group_max(self._coldest, movable, count)[:, None], top)
+            return Range(present, bottom, top, np.fmax(group_max(price, member, count), 1))
+
+        team = np.where(self._is_fan, -1, groups.zone_team[self._zone])
+        as_measured_c = group_mean(air.supply_c, groups.zone_team, groups.teams)
+        setpoint = gather(team, groups.teams, np.nan_to_num(as_measured_c, nan=20.0))
+        fan = gather(np.where(self._is_fan, self._zone, -1), len(air.fan), -100 * air.fan)
+        return setpoint, Range(-fan.now / 100, -fan.high / 100, -fan.low / 100, fan.move_price)
+
+    def _warmest_allowed(self, snapshot: Snapshot) -> Floats:
+        index, unit = self._layout.sensors_with(Role.HEARTBEAT_ARMED)
+        armed = np.zeros(len(self._layout.units), bool)
+        armed[unit] = snapshot.sensors.value[index] > 0
+        return np.where(armed[self._unit], self._warmest, self._unattended)
+
+    def _spare(self, snapshot: Snapshot) -> Floats:
+        """Extra steps that a move must gain to be worth a write, as the budget runs out."""
+        return np.minimum(snapshot.actuators.writes_last_day / self._budget, 1)
+
+    def _wait_s(self, snapshot: Snapshot) -> Floats:
+        """Rest between writes grows with those spent, so the budget lasts however long we run."""
+        used = snapshot.actuators.writes_last_day / self._budget
+        rest_s = _DAY_S / self._budget * 4 * used
+        wait_s: Floats = np.maximum(self.state.moved_s + rest_s - snapshot.time_s, 0)
+        return np.where(used >= 1, _DAY_S, wait_s)

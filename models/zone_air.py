@@ -1,0 +1,175 @@
+"""Each zone's air as measured, and where it departs from the room model."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Floats, group_max, group_mean, group_sum, missing
+from coldaisle.config.layout import Layout
+from coldaisle.config.wiring import Role
+from coldaisle.models.room import AIR_J_PER_M3_K, RATED_OUTSIDE_C, Room
+from coldaisle.models.snapshot import Snapshot
+
+_SMOOTHING_TAU_S = 60.0
+_OFFSET_TAU_S = 300.0
+_PEAK_TAU_S = 3600.0
+# Air this far above where its setpoint should have brought it means that cooling has run out.
+_SATURATED_K = 1.5
+# What is allowed for recirculation where no inlet is measured.
+_UNMEASURED_RISE_K = 5.0
+
+
+@dataclass(frozen=True)
+class ZoneAir:
+    """For each zone, smoothed. NaN where nothing tells."""
+
+    time_s: float
+    setpoint_c: Floats
+    fan: Floats
+    """Share of full speed, on the units that run."""
+    running_share: Floats
+    heat_w: Floats
+    peak_heat_w: Floats
+    """A slowly fading maximum: what airflow must be ready for."""
+    supply_c: Floats
+    inlet_c: Floats
+    """The hottest."""
+    rise_k: Floats
+    """Hottest inlet over supply, less what a shortage of air explains."""
+    expected_c: Floats
+    """Where the setpoint should have brought the air that it governs."""
+    offset_k: Floats
+    """That air, over `expected_c`."""
+    drop_k: Floats
+    """Return over supply, less what heat and airflow explain."""
+    slow_supply_c: Floats
+    outside_c: Floats
+
+    @property
+    def saturated(self) -> Bools:
+        return self.offset_k > _SATURATED_K
+
+    @property
+    def warming_k_per_s(self) -> Floats:
+        # A first-order filter trails a ramp by its time constant.
+        return (self.supply_c - self.slow_supply_c) / (_OFFSET_TAU_S - _SMOOTHING_TAU_S)
+
+
+def running_room(room: Room, running_share: Floats) -> Room:
+    """The room with its standby units left out."""
+    return replace(
+        room,
+        capacity_w=room.capacity_w * running_share,
+        airflow_m3_s=room.airflow_m3_s * running_share,
+        fan_w=room.fan_w * running_share,
+    )
+
+
+def hottest_inlet_c(layout: Layout, snapshot: Snapshot) -> Floats:
+    index, zone = layout.sensors_with(Role.INLET)
+    return group_max(snapshot.sensors.value[index], zone, len(layout.zones))
+
+
+class ZoneAirTracker:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._zones = len(layout.zones)
+        units = layout.site.units.values()
+        self._unit_w = np.array([unit.capacity_kw for unit in units], float)
+        on_return = np.array([unit.controls == "return" for unit in units], float)
+        self.on_return: Bools = group_max(on_return, layout.unit_zone, self._zones) > 0
+        self._has_servers = np.isin(np.arange(self._zones), layout.server_zone)
+        self._reach = {
+            lever: np.array(
+                [
+                    (i, z)
+                    for i, a in enumerate(layout.actuators)
+                    if a.lever == lever
+                    for z in a.zones
+                ],
+                np.int64,
+            )
+            .reshape(-1, 2)
+            .T
+            for lever in ("setpoint", "fan")
+        }
+        self.state = ZoneAir(np.nan, *(missing(self._zones) for _ in range(13)))
+
+    def update(self, snapshot: Snapshot, room: Room) -> ZoneAir:
+        was = self.state
+        step_s = np.inf if np.isnan(was.time_s) else snapshot.time_s - was.time_s
+
+        def smooth(old: Floats, new: Floats, tau_s: float | Floats) -> Floats:
+            blended = new + (old - new) * np.exp(-step_s / tau_s)
+            return np.where(np.isnan(new), old, np.where(np.isnan(old), new, blended))
+
+        running = self._by_unit(snapshot, Role.RUNNING) != 0
+        running_share = self._unit_total(self._unit_w * running) / self._unit_total(self._unit_w)
+        running_share = np.clip(running_share, 0.05, 1)
+        room = running_room(room, running_share)
+        setpoint_c = self._setting(snapshot, "setpoint")
+        fan = np.clip(np.nan_to_num(self._setting(snapshot, "fan") / 100, nan=1.0), 0.05, 1)
+        supply_c = self._unit_mean(snapshot, Role.SUPPLY, running)
+        return_c = self._unit_mean(snapshot, Role.RETURN, running)
+        inlet_c = hottest_inlet_c(self._layout, snapshot)
+        air_heat_w = np.maximum(return_c - supply_c, 0) * AIR_J_PER_M3_K * room.airflow_m3_s * fan
+        air_heat_w = np.where(np.isnan(air_heat_w), room.capacity_w / 2, air_heat_w)
+        heat_w = np.where(self._has_servers, self._server_heat_w(snapshot), air_heat_w)
+        heat_w = smooth(was.heat_w, heat_w, _SMOOTHING_TAU_S)
+
+        governed_c = np.where(self.on_return, return_c, supply_c)
+        tau_s = np.where(self.on_return, room.return_tau_s, room.supply_tau_s)
+        expected_c = smooth(was.expected_c, setpoint_c, tau_s)
+        coil_k = room.coil_drop_k(heat_w, fan)
+        drop_k = smooth(was.drop_k, return_c - supply_c - coil_k, _OFFSET_TAU_S)
+        for stand_in_c in (
+            np.where(self.on_return, np.fmax(return_c, expected_c) - coil_k, expected_c),
+            inlet_c - _UNMEASURED_RISE_K,
+        ):
+            supply_c = np.where(np.isnan(supply_c), stand_in_c, supply_c)
+        starved_k = room.starved_rise_k(heat_w, fan)
+        rise_k = smooth(was.rise_k, inlet_c - supply_c - starved_k, _OFFSET_TAU_S)
+        rise_k = np.nan_to_num(rise_k, nan=_UNMEASURED_RISE_K)
+        inlet_c = np.where(np.isnan(inlet_c), supply_c + rise_k + starved_k, inlet_c)
+        outside_c = snapshot.sensors.value[self._layout.sensors_with(Role.OUTSIDE)[0]]
+        outside_c = np.full(self._zones, outside_c[0] if len(outside_c) else RATED_OUTSIDE_C)
+        self.state = ZoneAir(
+            time_s=snapshot.time_s,
+            setpoint_c=setpoint_c,
+            fan=fan,
+            running_share=running_share,
+            heat_w=heat_w,
+            peak_heat_w=np.maximum(heat_w, smooth(was.peak_heat_w, heat_w, _PEAK_TAU_S)),
+            supply_c=smooth(was.supply_c, supply_c, _SMOOTHING_TAU_S),
+            inlet_c=smooth(was.inlet_c, inlet_c, _SMOOTHING_TAU_S),
+            rise_k=rise_k,
+            expected_c=expected_c,
+            offset_k=smooth(was.offset_k, governed_c - expected_c, _SMOOTHING_TAU_S),
+            drop_k=drop_k,
+            slow_supply_c=smooth(was.slow_supply_c, supply_c, _OFFSET_TAU_S),
+            outside_c=smooth(was.outside_c, outside_c, _OFFSET_TAU_S),
+        )
+        return self.state
+
+    def _server_heat_w(self, snapshot: Snapshot) -> Floats:
+        layout, power_w = self._layout, snapshot.gpus.power_w
+        gpus_w = layout.sum_by_server(np.where(np.isnan(power_w), layout.gpu_max_w, power_w))
+        return group_sum(gpus_w + layout.server_rest_w, layout.server_zone, self._zones)
+
+    def _setting(self, snapshot: Snapshot, lever: str) -> Floats:
+        actuator, zone = self._reach[lever]
+        return group_mean(snapshot.actuators.value[actuator], zone, self._zones)
+
+    def _by_unit(self, snapshot: Snapshot, role: Role) -> Floats:
+        index, unit = self._layout.sensors_with(role)
+        values = missing(len(self._unit_w))
+        values[unit] = snapshot.sensors.value[index]
+        return values
+
+    def _unit_mean(self, snapshot: Snapshot, role: Role, running: Bools) -> Floats:
+        values = np.where(running, self._by_unit(snapshot, role), np.nan)
+        return group_mean(values, self._layout.unit_zone, self._zones)
+
+    def _unit_total(self, values: Floats) -> Floats:
+        # The small addend makes a zone with no units count as fully running.
+        return group_sum(values, self._layout.unit_zone, self._zones) + 1e-9
