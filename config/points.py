@@ -1,15 +1,15 @@
 """Building points and their devices, of every protocol, and the checks that span both."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
 from coldaisle.config.bacnet import BacnetClient, BacnetDevice, BacnetPoint
+from coldaisle.config.http import HttpAccess, LabelName
 from coldaisle.config.modbus import ModbusDevice, ModbusPoint
 from coldaisle.config.point_base import BasePoint, Unit
-from coldaisle.config.section import Positive, Section
+from coldaisle.config.section import Positive
 
 __all__ = [
     "BacnetClient",
@@ -35,11 +35,14 @@ class QueryPoint(BasePoint):
     """PromQL that gives one series."""
 
 
-class PrometheusDevice(Section):
+class PrometheusDevice(HttpAccess):
     protocol: Literal["prometheus"]
     url: str
-    token_file: Path | None = None
-    timeout_s: Positive = 5.0
+    period_s: Positive = 5.0
+    host_label: LabelName | None = None
+    """The label that holds a GPU's server name. `Hostname` or `hostname` by default."""
+    labels: dict[LabelName, str] = Field(default_factory=dict)
+    """Only GPU series with these labels are read, such as { cluster = "hall1" }."""
 
 
 def _point_kind(point: Any) -> str:

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from coldaisle.config.compute import AgentAccess, GpuType, Pool, ServerGroup
 from coldaisle.config.facility import ALL_LEVERS, Budget, Building, CoolingUnit, Lever, Zone
+from coldaisle.config.http import HttpAccess
 from coldaisle.config.points import BacnetClient, Device
 from coldaisle.config.section import NonNegative, Positive, Section
 
@@ -57,6 +58,10 @@ class Site(Section):
     screening: Screening = Screening()
     journal: Journal = Journal()
     agents: AgentAccess = AgentAccess()
+    exporters: HttpAccess = HttpAccess()
+    """For every server's `dcgm` URL."""
+    engines: HttpAccess = HttpAccess()
+    """For every server's `metrics` URLs."""
     bacnet: BacnetClient = BacnetClient()
     building: Building = Building()
     devices: dict[str, Device] = Field(default_factory=dict)
