@@ -1,0 +1,94 @@
+"""Prometheus's instant queries, and the age of the samples behind them.
+
+An instant query stamps every result with the time of the query, even from a sample five minutes
+old. Ages here are `time() - timestamp(...)`, both on the server's clock, so skew does not count.
+"""
+
+import asyncio
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from coldaisle.drivers.polling import HttpClient, ScrapeError, status_error
+
+Series = tuple[Mapping[str, str], float]
+
+_MAX_POINT_BYTES = 1_000_000
+_STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`[^`]*`)"""
+_MATCHERS = rf"""\{{(?:{_STRING}|[^}}"'`])*\}}"""
+_TOKEN = re.compile(
+    rf"""{_STRING} | \#.* | \[[^\]]*\] | \d[\w.]*
+    | (?:by|without|on|ignoring|group_left|group_right) \s* \([^)]*\)
+    | (?:and|or|unless|bool|offset|atan2|group_left|group_right|inf|nan) (?![\w:])
+    | [\w:]+ (?= \s*\( | \s+ (?:by|without) \b )
+    | (?P<selector> [\w:]+ (?:\s*{_MATCHERS})? | {_MATCHERS} )""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class QueryApi:
+    client: HttpClient
+    url: str
+
+    async def query(self, promql: str, max_bytes: int, at: str = "") -> tuple[list[Series], str]:
+        """The series, and their time for use as `at`. Raises ScrapeError."""
+        form = {"query": promql} | ({"time": at} if at else {})
+        url = f"{self.url.rstrip('/')}/api/v1/query"
+        status, body = await self.client.request(url, max_bytes, form)
+        if status not in (200, 400, 422):
+            raise status_error(status)
+        # A fleet's reply runs to megabytes, which the event loop must not wait for.
+        return await asyncio.to_thread(_read_reply, body)
+
+    async def point(self, promql: str) -> tuple[float, float]:
+        """The query's one value, and the age of the oldest sample behind it."""
+        series, at = await self.query(promql, _MAX_POINT_BYTES)
+        if not series:
+            raise ScrapeError("the query gives no series: check its name, labels and target")
+        if len(series) > 1:
+            first, second = series[0][0], series[1][0]
+            labels = ", ".join(sorted({name for name, _ in first.items() ^ second.items()}))
+            raise ScrapeError(
+                f"the query gives {len(series)} series, which differ in {labels}: "
+                "pick one by label, or wrap it in sum() or max()"
+            )
+        selectors = selectors_in(promql)
+        if not selectors:
+            return series[0][1], 0.0
+        # timestamp() is true only of a bare selector: of sum(x) it gives the time of the query.
+        stamps = " or ".join(f"timestamp({selector})" for selector in selectors)
+        ages, _ = await self.query(f"time() - min({stamps})", _MAX_POINT_BYTES, at)
+        if not ages:
+            raise ScrapeError("no series behind the query has a current sample")
+        return series[0][1], ages[0][1]
+
+
+def selectors_in(promql: str) -> list[str]:
+    """The series selectors of a valid query, such as `pdu_watts{row="a"}`."""
+    return [match["selector"] for match in _TOKEN.finditer(promql) if match["selector"]]
+
+
+def matchers(labels: Mapping[str, str]) -> str:
+    """Label matchers, each followed by a comma. JSON's escapes are all PromQL's too."""
+    return "".join(f"{k}={json.dumps(v, ensure_ascii=False)}," for k, v in labels.items())
+
+
+def _read_reply(body: bytes) -> tuple[list[Series], str]:
+    try:
+        # A hook in Python lets other threads run; the bare C parser holds the GIL to the end.
+        reply = json.loads(body, object_hook=lambda node: node)
+        if reply["status"] != "success":
+            raise ScrapeError(f"Prometheus refuses the query: {reply['error']:.300}")
+        kind, result = reply["data"]["resultType"], reply["data"]["result"]
+        if kind == "scalar":
+            result = [{"metric": {}, "value": result}]
+        elif kind != "vector":
+            raise ScrapeError("the query gives a range or text, not a value: remove its [range]")
+        series = [(row["metric"], float(row["value"][1])) for row in result]
+        if not all(isinstance(text, str) for labels, _ in series for text in labels.values()):
+            raise TypeError
+        return series, str(result[0]["value"][0]) if result else ""
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+        raise ScrapeError("the reply is not from Prometheus's query API: check the url") from None
