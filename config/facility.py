@@ -53,6 +53,8 @@ class Heartbeat(Section):
 
     point: Point
     """Written with a changing count."""
+    value: float | None = None
+    """A raw value to write each time instead, for a countdown that the host resets."""
     period_s: Positive = 10.0
     armed: Point | None = None
     """Reads yes while the watchdog is on. Without it the heartbeat is never taken as proven."""
