@@ -7,7 +7,8 @@ from coldaisle.config.layout import Layout, Server
 from coldaisle.drivers.base import Clock
 from coldaisle.drivers.dcgm_table import METRICS, ExportedGpu, GpuTable, gather_gpus, judge_server
 from coldaisle.drivers.exposition import MAX_PAGE_BYTES, Picker
-from coldaisle.drivers.polling import Faults, HttpClient, ScrapeError, poll_forever
+from coldaisle.drivers.faults import Faults
+from coldaisle.drivers.polling import HttpClient, ScrapeError, poll_forever
 from coldaisle.drivers.probe import ProbeResult
 from coldaisle.models.snapshot import Snapshot
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Self
 
 import aiohttp
-import structlog
 from yarl import URL
 
 from coldaisle.config.http import HttpAccess
@@ -21,8 +20,6 @@ _STATUS_HINTS = {
     403: "check token_file or basic_auth_file",
     404: "check the URL's path",
 }
-
-_log = structlog.get_logger()
 
 
 class ScrapeError(Exception):
@@ -90,7 +87,7 @@ class HttpClient:
                 allow_redirects=False,
             ) as response:
                 if response.status // 100 != 3:
-                    return response.status, await _read_at_most(response, max_bytes)
+                    return response.status, await read_at_most(response, max_bytes)
                 # Some vLLM releases redirect /metrics to /metrics/.
                 target = url.join(URL(response.headers.get("Location", "")))
             if target.origin() != url.origin():
@@ -135,7 +132,7 @@ def _secret(path: Path) -> str:
     return secret
 
 
-async def _read_at_most(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
+async def read_at_most(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
     body = bytearray()
     async for chunk in response.content.iter_any():
         body += chunk
@@ -159,20 +156,3 @@ async def poll_forever(polls: Sequence[tuple[float, Callable[[], Awaitable[objec
         for i, (period_s, poll) in enumerate(polls):
             tasks.create_task(repeat(period_s, poll, i / len(polls)))
         await asyncio.Future()
-
-
-class Faults:
-    """The faults in force, by site-file key. Each is logged when it starts and when it ends."""
-
-    def __init__(self, event: str) -> None:
-        self._event = event
-        self.causes: dict[str, str] = {}
-
-    def report(self, key: str, cause: str | None) -> None:
-        if cause is None:
-            if self.causes.pop(key, None) is not None:
-                _log.info(f"{self._event}_ended", key=key)
-            return
-        if key not in self.causes:
-            _log.warning(self._event, key=key, cause=cause)
-        self.causes[key] = cause

@@ -25,7 +25,8 @@ from coldaisle.drivers.dcgm_table import (
     judge_server,
 )
 from coldaisle.drivers.exposition import Sample
-from coldaisle.drivers.polling import Faults, HttpClient, NoAnswerError, ScrapeError, poll_forever
+from coldaisle.drivers.faults import Faults
+from coldaisle.drivers.polling import HttpClient, NoAnswerError, ScrapeError, poll_forever
 from coldaisle.drivers.probe import ProbeResult
 from coldaisle.drivers.promql import QueryApi, Series, matchers
 from coldaisle.models.snapshot import Quality, Snapshot

@@ -12,7 +12,8 @@ from coldaisle.config.compute import Pool
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.base import Clock
 from coldaisle.drivers.exposition import MAX_PAGE_BYTES, Picker
-from coldaisle.drivers.polling import Faults, HttpClient, NoAnswerError, ScrapeError, poll_forever
+from coldaisle.drivers.faults import Faults
+from coldaisle.drivers.polling import HttpClient, NoAnswerError, ScrapeError, poll_forever
 from coldaisle.drivers.probe import ProbeResult
 from coldaisle.models.snapshot import LatencyCounters, Quality, Snapshot
 
@@ -86,7 +87,8 @@ def _cut_down(
 ) -> tuple[float, ...]:
     under = {0.0: 0.0} | {float(edge): count for edge, count in buckets.items()}
     counts = [under[edge] for edge in sorted(under)]
-    if sum_s is None or math.inf not in under or counts != sorted(counts):
+    whole = math.inf in under and all(edge >= 0 for edge in under) and counts == sorted(counts)
+    if sum_s is None or not whole:
         raise ValueError
     count = under[math.inf]
     lower_s = max(edge for edge in under if edge <= objective_s)

@@ -1,0 +1,156 @@
+import math
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from structlog.testing import capture_logs
+
+from coldaisle.config.compute import Pool
+from coldaisle.drivers.polling import ScrapeError
+from coldaisle.drivers.vllm import ServingSource, probe_serving, read_engine_page
+from coldaisle.models.snapshot import Quality
+from tests.support.exporter import PageServer
+from tests.support.needs import need_data
+from tests.support.scraping import small_layout, watching
+
+POOL = Pool(ttft_s=0.6, tpot_s=0.05)
+PER_REQUEST = "request_time_per_output_token_seconds"
+
+
+def engine_page(tpot=None, model='odd } "name" {x="1",le="9"'):
+    """Two engines, rendered by the library that vLLM uses."""
+    registry = CollectorRegistry()
+    common = {"labelnames": ["engine", "model_name"], "registry": registry}
+
+    def both(metric):
+        return [metric.labels(engine, model) for engine in "01"]
+
+    for name, value in (("running", 3), ("waiting", 1), ("waiting_by_reason", 50)):
+        for gauge in both(Gauge(f"vllm:num_requests_{name}", "", **common)):
+            gauge.set(value)
+    for name, value in (("prompt", 1000), ("generation", 200)):
+        for counter in both(Counter(f"vllm:{name}_tokens", "", **common)):
+            counter.inc(value)
+    seen = {"time_to_first_token_seconds": (0.2, 0.7, 2.0)} | (tpot or {PER_REQUEST: (0.04, 0.06)})
+    for name, values in seen.items():
+        edges = (0.025, 0.05, 0.5, 0.75, 1)
+        for histogram in both(Histogram(f"vllm:{name}", "", buckets=edges, **common)):
+            for value in values:
+                histogram.observe(value)
+    return generate_latest(registry)
+
+
+def layout_for(server, **tables):
+    return small_layout({"pool": "chat", "metrics": [f"{server.url}/metrics"]}, **tables)
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b" 1700000000000\n"])
+def test_sums_engines_and_cuts_histograms_at_the_objective(newline):
+    page = read_engine_page(engine_page().replace(b"\n", newline), POOL)
+    assert page.totals == {"running": 6, "waiting": 2, "prompt_tokens": 2000, "output_tokens": 400}
+    assert page.histograms["ttft"] == pytest.approx((6, 5.8, 0.5, 4, 0.75, 2))
+    assert page.histograms["tpot"] == pytest.approx((4, 0.2, 0.05, 2, 0.05, 2))
+
+
+def test_an_objective_beyond_every_edge():
+    page = read_engine_page(engine_page(), Pool(ttft_s=1.5, tpot_s=0.001))
+    assert page.histograms["ttft"][2:] == (1, 2, math.inf, 0)
+    assert page.histograms["tpot"][2:] == (0, 4, 0.025, 4)
+
+
+@pytest.mark.parametrize("oldest", [1, 2, 3])
+def test_takes_the_best_name_that_this_release_has(oldest):
+    names = ["time_per_output_token_seconds", "inter_token_latency_seconds", PER_REQUEST]
+    page = engine_page({name: [0.03] * (i + 1) for i, name in enumerate(names[:oldest])})
+    assert read_engine_page(page, POOL).histograms["tpot"][0] == 2 * oldest
+
+
+def test_a_real_idle_engine():
+    page = read_engine_page(need_data("captures/vllm-metrics.txt").read_bytes(), POOL)
+    assert page.totals == {"running": 0, "waiting": 0, "prompt_tokens": 0, "output_tokens": 0}
+    assert page.histograms == {"ttft": (0, 0, 0.5, 0, 0.75, 0), "tpot": (0, 0, 0.05, 0, 0.05, 0)}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b"} 3.0", b"} NaN", "is nan"),
+        (b"} 3.0", b"} -3", "is -3"),
+        (b"} 3.0", b"} three", "malformed"),
+        (b"} 3.0", b"}", "malformed"),
+        (b'engine="0"', b"engine=0", "malformed"),
+        (b'engine="0"', b'engine="\xff"', "malformed"),
+        (b'engine="0"', b'engine="%s"' % (b"0" * 5000), "longer than"),
+        (b'le="+Inf"', b'le="7"', "not a whole histogram"),
+        (b'le="0.5"', b'le="half"', "not a whole histogram"),
+        (b'le="0.025"', b'le="3"', "not a whole histogram"),
+        (b'le="0.025"', b'le="NaN"', "not a whole histogram"),
+        (b"seconds_sum", b"seconds_gone", "not a whole histogram"),
+        (b"vllm:", b"other:", "no vllm: metrics"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_malformed_page_is_refused(old, new, cause):
+    with pytest.raises(ScrapeError, match=cause):
+        read_engine_page(engine_page().replace(old, new), POOL)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.integers(0, 5000), st.integers(0, 40), st.text('{}",=\\ \n#.-e019\xe9a', max_size=6))
+def test_any_damage_gives_numbers_or_a_scrape_error(at, length, junk):
+    page = engine_page()
+    with suppress(ScrapeError):
+        read = read_engine_page(page[:at] + junk.encode() + page[at + length :], POOL)
+        assert all(0 <= value < math.inf for value in read.totals.values())
+        assert all(c[0] >= c[3] >= c[5] >= 0 for c in read.histograms.values())
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        ((404, {}, ""), "404"),
+        ((200, {}, ""), "no vllm"),
+        ((200, {}, "<html></html>"), "text format"),
+        ((200, {}, engine_page()[:900]), "cut short"),
+        ((200, {"Content-Length": 99_999}, engine_page()), "cut-off"),
+        ((200, {}, engine_page() + b"#\n" * 2_000_000), "larger than 4 MB"),
+    ],
+    ids=["absent", "empty", "html", "cut", "hung-up", "oversized"],
+)
+async def test_a_bad_page_is_unknown_until_it_mends(reply, cause):
+    with PageServer(engine_page()) as server, capture_logs() as logs:
+        async with watching(ServingSource, layout_for(server)) as watch:
+            await watch.until(lambda s: s.serving.running[0] == 6)
+            server.routes["/metrics"] = reply
+            bad = (await watch.until(lambda s: s.serving.quality[0] == Quality.FAULT)).serving
+            assert np.isnan([bad.running, bad.output_tokens, bad.ttft.count, bad.tpot.sum_s]).all()
+            asked = len(server.requests)
+            await watch.until(lambda _: len(server.requests) > asked + 1)
+            server.routes.clear()
+            good = (await watch.until(lambda s: s.serving.quality[0] == Quality.GOOD)).serving
+    assert (good.ttft.over_lower[0], good.ttft.upper_s[0], good.tpot.count[0]) == (4, 0.75, 4)
+    assert [log["event"] for log in logs] == ["serving_fault", "serving_fault_ended"]
+    assert logs[0]["key"] == "servers.gpu1.metrics" and cause in logs[0]["cause"]
+
+
+async def test_a_silent_engine_ages_and_holds_up_no_other():
+    with PageServer(engine_page()) as slow, PageServer(engine_page()) as quick:
+        layout = small_layout({"pool": "chat", "metrics": [slow.url, quick.url]})
+        async with watching(ServingSource, layout) as watch:
+            await watch.until(lambda s: (s.serving.quality == Quality.GOOD).all())
+            slow.delay_s, asked = 60, len(slow.requests)
+            await watch.until(lambda _: len(slow.requests) > asked)
+            watch.skipped_s = 100
+            serving = (await watch.until(lambda s: s.serving.age_s[1] < 50)).serving
+    assert serving.age_s[0] > 100 and serving.running[0] == 6
+
+
+async def test_probe_names_what_the_page_lacks():
+    with PageServer("vllm:num_requests_running 2\n") as server:
+        (found,) = await probe_serving(layout_for(server))
+    assert found.ok and found.raw == "running 2" and "time_to_first_token" in found.note
+    (gone,) = await probe_serving(layout_for(server))
+    assert not gone.ok and server.address in gone.note
