@@ -1,0 +1,218 @@
+"""The simulated hall: read it, command it, move it on, and ask what really happened."""
+
+import functools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from coldaisle.config.arrays import Bools, Floats
+from coldaisle.config.errors import InputError
+from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.controls import CoolingPanel, GpuPanel
+from coldaisle.drivers.sim.faults import SensorFaults
+from coldaisle.drivers.sim.load import Load
+from coldaisle.drivers.sim.machinery import Machinery
+from coldaisle.drivers.sim.scenarios import Stage, scenario_named
+from coldaisle.drivers.sim.sensors import Instruments
+from coldaisle.drivers.traces import read_rates, read_trace, read_weather
+from coldaisle.models.snapshot import Snapshot
+from coldaisle.safety.approved import Approved
+
+_J_PER_KWH = 3.6e6
+_MIN_HOURS, _MAX_HOURS = 1 / 3600, 366 * 24
+_CONDITIONS_PERIOD_S = 5
+
+
+@dataclass(frozen=True)
+class Truth:
+    """The hall as it is, for tests and plots. No controller may see it."""
+
+    time_s: float
+    core_c: Floats
+    memory_c: Floats
+    gpu_power_w: Floats
+    clock_mhz: Floats
+    throttling: Bools
+    inlet_c: Floats
+    """For each server, as is `server_power_w`."""
+    server_power_w: Floats
+    supply_c: Floats
+    """For each zone, as is `return_c`."""
+    return_c: Floats
+    budget_power_w: Floats
+    cooling_power_w: float
+    outside_c: float
+    request_rate: float
+    """Requests a second that this minute brings on average."""
+    stored_heat_j: float
+    rejected_heat_j: float
+    """All that has left the building since time 0."""
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What really happened since time 0."""
+
+    total_energy_kwh: float
+    job_energy_kwh: float
+    """GPUs and cooling."""
+    cooling_energy_kwh: float
+    requests: int
+    tokens: int
+    """Generated, for those requests."""
+    slo_violation_rate: float
+    throttle_gpu_s: float
+    over_budget_s: float
+    peak_row_kw: float
+    max_gpu_temp_c: float
+    quality: float
+    setpoint_writes: int
+    max_inlet_c: float
+    over_inlet_s: float
+    """Seconds in which any server's inlet was above its zone's `inlet_max_c`."""
+
+
+class Hall:
+    """Any checked site, in equilibrium at time 0 and set as `static` would have it."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        scenario: str,
+        seed: int,
+        hours: float | None = None,
+        trace: Path | None = None,
+        rates: Path | None = None,
+        weather: Path | None = None,
+    ) -> None:
+        self._scenario = scenario_named(scenario)
+        hours = self._scenario.hours if hours is None else hours
+        if not _MIN_HOURS <= hours <= _MAX_HOURS:
+            raise InputError(f"--hours: {hours} is not between one second and {_MAX_HOURS:,} hours")
+        if seed < 0:
+            raise InputError(f"--seed: {seed} is negative")
+        self.layout, self._seed = layout, seed
+        self.duration_s = float(round(hours * 3600))
+        self.time_s = 0.0
+        self._load = Load(
+            layout,
+            seed,
+            self.duration_s,
+            self._scenario.error,
+            read_trace(trace) if trace else None,
+            read_rates(rates) if rates else None,
+            read_weather(weather) if weather else None,
+        )
+        self.machinery, self.cooling = self._build()
+        self._caps = GpuPanel(layout, self.machinery)
+        self._stage = Stage(self.machinery, self.duration_s, functools.cache(self._static_heat_w))
+        self._disturb()
+        self.machinery.warm_up()
+        self._instruments = Instruments(layout, self.machinery, seed)
+        self._faults = SensorFaults(layout, seed) if self._scenario.bad_sensors else None
+
+    def read(self) -> Snapshot:
+        snapshot = self._instruments.read(self.time_s, self.cooling, self._caps)
+        return self._faults.corrupt(snapshot) if self._faults else snapshot
+
+    def apply(self, approved: Approved) -> None:
+        """Do what the live writers would. Leases and watchdogs run out unless it is repeated."""
+        self.cooling.apply(approved, self.time_s)
+        self._caps.apply(approved, self.time_s)
+
+    def force(
+        self,
+        setting: ArrayLike | None = None,
+        cap_w: ArrayLike | None = None,
+        clock_mhz: ArrayLike | None = None,
+    ) -> None:
+        """Set levers directly and for good, as a baseline that bypasses the interlock does.
+
+        Each is one value, or one for each actuator or GPU; None leaves that kind alone. A NaN
+        setting stays as it is, a NaN cap is the default cap, and a NaN clock is no ceiling.
+        """
+        if setting is not None:
+            values = np.full(len(self.layout.actuators), setting, float)
+            for index in np.flatnonzero(np.isfinite(values)).tolist():
+                self.cooling.set_locally(index, values[index])
+        if cap_w is not None:
+            self._caps.set_caps(np.full(self.layout.gpu_count, cap_w, float))
+        if clock_mhz is not None:
+            self._caps.set_ceilings(np.full(self.layout.gpu_count, clock_mhz, float))
+
+    def advance(self, seconds: float) -> None:
+        """The physics moves in whole seconds; any fraction is carried over."""
+        self.time_s += seconds
+        machinery, last = self.machinery, math.floor(self.time_s + 1e-6)
+        while machinery.second < last:
+            machinery.tick()
+            if machinery.second % _CONDITIONS_PERIOD_S == 0:
+                self.cooling.lapse(machinery.second)
+                self._caps.lapse(machinery.second)
+                self._disturb()
+
+    def truth(self) -> Truth:
+        gpus, servers, room = self.machinery.gpus, self.machinery.servers, self.machinery.room
+        return Truth(
+            time_s=self.time_s,
+            core_c=gpus["core_c"].copy(),
+            memory_c=gpus["memory_c"].copy(),
+            gpu_power_w=gpus["power_w"].copy(),
+            clock_mhz=gpus["clock"] * self.layout.gpu_max_mhz,
+            throttling=gpus["throttling"] > 0,
+            inlet_c=servers["inlet_c"].copy(),
+            server_power_w=servers["power_w"].copy(),
+            supply_c=room.zones["supply_c"][:-1].copy(),
+            return_c=room.zones["return_c"][:-1].copy(),
+            budget_power_w=room.budgets["power_w"][:-1].copy(),
+            cooling_power_w=float((room.units["fan_w"] + room.units["chiller_w"]).sum()),
+            outside_c=float(room.site["outside_c"][0]),
+            request_rate=float(self._load.rate(self.machinery.second // 60).sum()),
+            stored_heat_j=self.machinery.stored_j(),
+            rejected_heat_j=float(room.units["rejected_j"].sum() + room.site["vented_j"][0]),
+        )
+
+    def totals(self) -> Totals:
+        gpus, room = self.machinery.gpus, self.machinery.room
+        site = room.site[0]
+        requests, missed, tokens = self.machinery.fleet.outcome(float(self.machinery.second))
+        cooling_j = float(room.units["energy_j"].sum())
+        it_j = float(self.machinery.servers["energy_j"].sum() + site["other_j"])
+        return Totals(
+            total_energy_kwh=(it_j + cooling_j) / _J_PER_KWH,
+            job_energy_kwh=(float(gpus["energy_j"].sum()) + cooling_j) / _J_PER_KWH,
+            cooling_energy_kwh=cooling_j / _J_PER_KWH,
+            requests=requests,
+            tokens=tokens,
+            slo_violation_rate=missed / max(requests, 1),
+            throttle_gpu_s=float(gpus["throttle_s"].sum()),
+            over_budget_s=float(site["over_budget_s"]),
+            peak_row_kw=float(site["peak_row_w"]) / 1e3,
+            max_gpu_temp_c=float(gpus["peak_c"].max(initial=0.0)),
+            quality=1.0,  # Every engine serves its full model: there are no variants to switch to.
+            setpoint_writes=self.cooling.setpoint_writes,
+            max_inlet_c=float(site["peak_inlet_c"]),
+            over_inlet_s=float(site["over_inlet_s"]),
+        )
+
+    def _build(self) -> tuple[Machinery, CoolingPanel]:
+        machinery = Machinery(self.layout, self._load, self._seed, self._scenario.error)
+        machinery.fixed_outside_c = self._scenario.outside_c
+        return machinery, CoolingPanel(self.layout, machinery)
+
+    def _disturb(self) -> None:
+        for disturbance in self._scenario.disturbances:
+            disturbance(self._stage, max(self.machinery.second, 0))
+
+    def _static_heat_w(self, start_s: float, end_s: float) -> Floats:
+        twin, _ = self._build()
+        twin.warm_up()
+        heat_j = []
+        for until_s in (start_s, end_s):
+            while twin.second < until_s:
+                twin.tick()
+            heat_j.append(twin.room.zones["heat_j"].copy())
+        return np.asarray((heat_j[1] - heat_j[0]) / (end_s - start_s))

@@ -1,0 +1,62 @@
+"""The hall's true physical state, and the second that moves it on."""
+
+import numpy as np
+
+from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.load import Load
+from coldaisle.drivers.sim.room import Room
+from coldaisle.drivers.sim.servers import build_gpus, build_servers, heat, set_pace
+from coldaisle.drivers.sim.serving import Fleet
+
+_WARM_UP_S, _WARM_UP_HASTE = 300, 20.0
+
+
+class Machinery:
+    """`error` is the ratio of its resistances, lags and serving times to the reference hall's."""
+
+    def __init__(self, layout: Layout, load: Load, seed: int, error: float) -> None:
+        rng = np.random.default_rng([seed, 3])
+        self.gpus = build_gpus(layout, rng, error)
+        self.servers = build_servers(layout)
+        self.room = Room(layout, self.servers, rng, error)
+        self.fleet = Fleet(list(layout.site.pools.values()), layout.instance_pool, error)
+        self.second = -_WARM_UP_S
+        self.fixed_outside_c: float | None = None
+        self._load = load
+
+    def warm_up(self) -> None:
+        """Run up to time 0 with the room's slow lags shortened, then zero every total."""
+        room = self.room
+        room.site["haste"] = _WARM_UP_HASTE
+        while self.second < 0:
+            self.tick()
+        room.site["haste"] = 1.0
+        for rows, totals in (
+            (self.gpus, "energy_j throttle_s peak_c"),
+            (self.servers, "energy_j"),
+            (room.units, "energy_j rejected_j"),
+            (room.zones, "heat_j"),
+            (room.site, "peak_row_w over_budget_s peak_inlet_c over_inlet_s other_j vented_j"),
+        ):
+            rows[totals.split()] = 0
+
+    def tick(self) -> None:
+        if self.second % 60 == 0:
+            self._begin_minute(self.second // 60)
+        self.second += 1
+        set_pace(self.gpus, self.servers, self.fleet.engines)
+        self.fleet.serve(float(self.second))
+        heat(self.gpus, self.servers, self.fleet.engines)
+        self.room.step(self.servers, self.second)
+
+    def stored_j(self) -> float:
+        """The heat in the GPUs' sinks and the room, above 0 °C."""
+        zones = self.room.zones
+        sinks_j = self.gpus["sink_c"] @ self.gpus["sink_j_per_k"]
+        return float(sinks_j + zones["return_c"] @ zones["mass_j_per_k"])
+
+    def _begin_minute(self, minute: int) -> None:
+        self.fleet.expect(self._load.arrivals(minute))
+        self.servers["opaque_busy"] = self._load.opaque_busy(minute, len(self.servers))
+        fixed_c = self.fixed_outside_c
+        self.room.site["outside_c"] = self._load.outside_c(minute) if fixed_c is None else fixed_c

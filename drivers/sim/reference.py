@@ -1,0 +1,159 @@
+"""The reference hall's site file, at any size."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from coldaisle.config.errors import InputError
+from coldaisle.config.names import MAX_SERVERS
+from coldaisle.config.site import Site
+from coldaisle.drivers.sim.load import REFERENCE_POOL
+from coldaisle.drivers.sim.scenarios import Scenario, scenario_named
+
+_ROW_SERVERS, _SERVER_KW, _UNIT_KW_PER_SERVER = 16, 8.0, 90 / 16
+_INLET_SENSORS = 3
+_H100 = {
+    "min_power_w": 200,
+    "max_power_w": 700,
+    "idle_power_w": 120,
+    "min_clock_mhz": 345,
+    "max_clock_mhz": 1980,
+    "throttle_c": 87,
+}
+_Table = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ports:
+    """Where the hall is served on loopback. An offline run never opens them."""
+
+    modbus: int = 5020
+    bacnet: int = 47809
+    http: int = 9835
+
+
+class _Points:
+    """Numbers the points of one Modbus device and one BACnet device as they are asked for."""
+
+    def __init__(self) -> None:
+        self._used: dict[str, int] = {}
+
+    def modbus(self, table: str, type: str = "int16", **rest: Any) -> _Table:
+        address = self._take(table, 2 if type.endswith("32") else 1)
+        return {"device": "modbus", "table": table, "address": address, "type": type, **rest}
+
+    def bacnet(self, kind: str, **rest: Any) -> _Table:
+        return {"device": "bacnet", "object": f"{kind},{self._take(kind, 1) + 1}", **rest}
+
+    def thermometer(self, on_modbus: bool) -> _Table:
+        if on_modbus:
+            return self.modbus("input", scale=0.1, sentinels=[-32768])
+        return self.bacnet("analog-input")
+
+    def meter(self, on_modbus: bool) -> _Table:
+        if on_modbus:
+            return self.modbus("input", "float32", unit="kW")
+        return self.bacnet("analog-input", unit="kW")
+
+    def flag(self, on_modbus: bool) -> _Table:
+        return self.modbus("discrete") if on_modbus else self.bacnet("binary-input")
+
+    def command(self, on_modbus: bool, **modbus: Any) -> _Table:
+        return self.modbus("holding", **modbus) if on_modbus else self.bacnet("analog-value")
+
+    def _take(self, kind: str, width: int) -> int:
+        first = self._used.get(kind, 0)
+        self._used[kind] = first + width
+        return first
+
+
+def reference_site(gpus: int = 256, scenario: str = "day", ports: Ports | None = None) -> Site:
+    """Rows of up to 16 servers, each with its own zone, power budget and air handlers."""
+    if gpus % 8 or not 8 <= gpus <= 8 * MAX_SERVERS:
+        raise InputError(f"--gpus: {gpus} is not a multiple of 8 from 8 to {8 * MAX_SERVERS:,}")
+    plan, ports, points = scenario_named(scenario), ports or Ports(), _Points()
+    count = gpus // 8
+    rows = max(math.ceil(count / _ROW_SERVERS), min(count, 2))
+    url, digits = f"http://127.0.0.1:{ports.http}/{{name}}", max(len(str(count)), 2)
+    zones, budgets, servers = {}, {}, []
+    units: _Table = {}
+    for row in range(rows):
+        first, last = row * count // rows + 1, (row + 1) * count // rows
+        size, zone, budget = last - first + 1, f"zone-{row + 1}", f"row-{row + 1}"
+        zones[zone] = _zone(plan, points, on_modbus=row % 2 == 0)
+        budgets[budget] = {"limit_kw": size * _SERVER_KW, "power": points.meter(True)}
+        # A standby needs a third unit: one alone cannot carry a row.
+        for _ in range(3 if plan.return_air else 2):
+            unit = _unit(plan, points, len(units))
+            unit |= {"zone": zone, "capacity_kw": size * _UNIT_KW_PER_SERVER}
+            units[f"ahu-{len(units) + 1}"] = unit
+        servers.append(
+            {
+                "names": f"gpu[{first:0{digits}}-{last:0{digits}}]",
+                "gpu_type": "h100",
+                "rest_power_w": 1800,
+                "rest_max_power_w": 2400,
+                "zone": zone,
+                "budget": budget,
+                "agent": url,
+                "pool": "chat",
+                "metrics": [f"{url}/metrics"],
+            }
+        )
+    return Site.model_validate(
+        {
+            "name": "reference-hall",
+            "control": {"period_s": 5.0},
+            "devices": {
+                "modbus": {"protocol": "modbus-tcp", "host": "127.0.0.1", "port": ports.modbus},
+                "bacnet": {"protocol": "bacnet", "address": f"127.0.0.1:{ports.bacnet}"},
+            },
+            "building": {"outside": points.thermometer(False)},
+            "zones": zones,
+            "units": units,
+            "budgets": budgets,
+            "gpu_types": {"h100": _H100},
+            "pools": {"chat": REFERENCE_POOL},
+            "servers": servers,
+        }
+    )
+
+
+def _zone(plan: Scenario, points: _Points, on_modbus: bool) -> _Table:
+    zone = {
+        "setpoint_max_c": 27,
+        "safe_setpoint_c": 18,
+        # At nameplate, these keep the worst inlet at 27 °C and supply all the air that is drawn.
+        "unattended_max_c": 22,
+        "unattended_fan_min_pct": 75,
+        "inlets": [points.thermometer(on_modbus) for _ in range(_INLET_SENSORS)],
+        "dew_point": points.thermometer(on_modbus),
+    }
+    if plan.return_air:
+        zone |= {
+            "setpoint_min_c": 22,
+            "setpoint_max_c": 38,
+            "safe_setpoint_c": 26,
+            "unattended_max_c": 26,
+        }
+    if plan.inlet_limits_c:
+        zone["inlet_max_c"], zone["inlet_trip_c"] = plan.inlet_limits_c
+    return zone
+
+
+def _unit(plan: Scenario, points: _Points, index: int) -> _Table:
+    on_modbus = index % 2 == 0
+    unit: _Table = {
+        "fan": points.command(on_modbus),
+        "heartbeat": {
+            "point": points.command(on_modbus, type="uint16"),
+            "armed": points.flag(on_modbus),
+        },
+        "supply_air": points.thermometer(on_modbus),
+        "return_air": points.thermometer(on_modbus),
+        "power": points.meter(on_modbus),
+    }
+    if not plan.return_air:
+        return unit | {"setpoint": points.command(on_modbus, scale=0.1)}
+    unit |= {"controls": "return", "setpoint_step_k": 1.0, "running": points.flag(on_modbus)}
+    return unit | ({"setpoint_from": "ahu-1"} if index else {"setpoint": points.command(on_modbus)})

@@ -1,0 +1,185 @@
+"""Air, cooling units and the power tree, in steps of one second.
+
+C d(return)/dt = heat of servers and fans - Σ ṁ c_p (return - supply), within each unit's capacity
+inlet = supply + recirculation by position + the share of air not supplied × its temperature rise
+"""
+
+import numpy as np
+
+from coldaisle.config.arrays import group_sum
+from coldaisle.config.envelope import envelope_of
+from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.compiled import Row, Table, columns, compiled, table
+from coldaisle.drivers.sim.servers import ROOM_C
+
+_AIR_J_PER_M3_K = 1206.0
+_SERVER_M3_PER_J = 0.06e-3
+_SERVER_RISE_K = 1 / (_AIR_J_PER_M3_K * _SERVER_M3_PER_J)
+_RECIRCULATION_K = 5.0
+_RETURN_TAU_S, _INLET_TAU_S, _FAN_TAU_S = 600.0, 20.0, 15.0
+_DEAD_TIME_S = 30
+_FAN_SHARE_OF_CAPACITY = 0.05 * 128 / 180
+"""5% of a reference row's nameplate, over the capacity that cools it."""
+_RETURN_GAIN, _RETURN_RESET_S, _COLDEST_SUPPLY_C = 1.5, 600.0, 12.0
+_UNLISTED_LOAD = 0.5
+"""The heat in a zone that lists no servers, as a share of its cooling capacity."""
+
+_UNIT = columns(
+    "rated_w airflow_m3_s supply_tau_s rated_cop setpoint_c fan_pct "
+    "capacity_w supply_floor_c filter fan reset_c supply_c fan_w chiller_w energy_j rejected_j",
+    "zone on_return running",
+    delayed_c=_DEAD_TIME_S,
+)
+_ZONE = columns(
+    "mass_j_per_k inlet_max_c unlisted_w it_w heat_w removed_w airflow_m3_s supply_c return_c "
+    "starved_k heat_j",
+    "cooled",
+)
+_BUDGET = columns("limit_w other_w power_w", "parent is_row")
+_SITE = columns(
+    "outside_c haste peak_row_w over_budget_s peak_inlet_c over_inlet_s other_j vented_j"
+)
+
+
+class Room:
+    """The last zone and the last budget take the servers that are in none, as index -1."""
+
+    def __init__(
+        self, layout: Layout, servers: Table, rng: np.random.Generator, error: float
+    ) -> None:
+        units, count = layout.site.units.values(), len(layout.zones)
+        rated_w = np.array([unit.capacity_kw * 1e3 for unit in units])
+        self.units = table(
+            len(units),
+            _UNIT,
+            zone=layout.unit_zone,
+            rated_w=rated_w,
+            capacity_w=rated_w,
+            airflow_m3_s=[u.airflow_m3_s or u.capacity_kw * 1e3 * _SERVER_M3_PER_J for u in units],
+            supply_tau_s=rng.uniform(120, 240, len(units)) * error,
+            rated_cop=4.0 * (2 - error),
+            on_return=[unit.controls == "return" for unit in units],
+            running=1,
+            filter=1.0,
+            fan=1.0,
+            reset_c=18.0,
+            supply_c=18.0,
+            delayed_c=18.0,
+        )
+        airflow = group_sum(self.units["airflow_m3_s"], layout.unit_zone, count + 1)
+        empty = ~np.isin(np.arange(count + 1), layout.server_zone)
+        limits_c = [envelope_of(zone).inlet_max_c for zone in layout.site.zones.values()]
+        self.zones = table(
+            count + 1,
+            _ZONE,
+            cooled=airflow > 0,
+            mass_j_per_k=airflow * _AIR_J_PER_M3_K * _RETURN_TAU_S * error,
+            unlisted_w=group_sum(rated_w, layout.unit_zone, count + 1) * empty * _UNLISTED_LOAD,
+            inlet_max_c=[*limits_c, np.inf],
+            supply_c=ROOM_C,
+            return_c=ROOM_C + 4,
+        )
+        for zone in np.flatnonzero(airflow):
+            members = rng.permutation(np.flatnonzero(layout.server_zone == zone))
+            servers["recirculation_k"][members] = np.linspace(_RECIRCULATION_K, 0, len(members))
+        self.budgets = table(
+            len(layout.budgets) + 1,
+            _BUDGET,
+            limit_w=[*layout.budget_limit_w, np.inf],
+            other_w=[*(b.other_load_kw * 1e3 for b in layout.site.budgets.values()), 0.0],
+            parent=[*layout.budget_parent, -1],
+        )
+        self.budgets["is_row"][layout.server_budget] = 1
+        self.site = table(1, _SITE, haste=1.0)
+
+    def step(self, servers: Table, second: int) -> None:
+        _air(self.units, self.zones, servers, self.site, second % _DEAD_TIME_S)
+        _meter(self.budgets, servers, self.site)
+
+
+@compiled
+def _air(units: Table, zones: Table, servers: Table, sites: Table, slot: int) -> None:
+    site = sites[0]
+    for zone in zones:
+        zone.it_w = zone.heat_w = zone.unlisted_w
+        zone.removed_w = zone.airflow_m3_s = 0.0
+        site.other_j += zone.unlisted_w
+    for server in servers:
+        zones[server.zone].it_w += server.power_w
+        zones[server.zone].heat_w += server.heat_w
+    for unit in units:
+        _cool(unit, zones[unit.zone], site, slot)
+    for zone in zones:
+        zone.heat_j += zone.heat_w
+        if not zone.cooled:
+            site.vented_j += zone.heat_w
+            continue
+        drop_k = zone.removed_w / max(zone.airflow_m3_s * _AIR_J_PER_M3_K, 1e-9)
+        zone.supply_c = zone.return_c - drop_k
+        unsupplied = max(1 - zone.airflow_m3_s / max(zone.it_w * _SERVER_M3_PER_J, 1e-9), 0.0)
+        zone.starved_k = unsupplied * max(drop_k, _SERVER_RISE_K)
+        zone.return_c += site.haste * (zone.heat_w - zone.removed_w) / zone.mass_j_per_k
+    too_warm = False
+    for server in servers:
+        zone = zones[server.zone]
+        exposure = 0.5 + server.recirculation_k / _RECIRCULATION_K
+        inlet_c = zone.supply_c + server.recirculation_k + exposure * zone.starved_k
+        server.inlet_c += (inlet_c - server.inlet_c) / _INLET_TAU_S
+        site.peak_inlet_c = max(site.peak_inlet_c, server.inlet_c)
+        too_warm |= server.inlet_c > zone.inlet_max_c
+    site.over_inlet_s += too_warm
+
+
+@compiled
+def _cool(unit: Row, zone: Row, site: Row, slot: int) -> None:
+    wanted_c = unit.setpoint_c
+    if unit.on_return:
+        error_k = unit.setpoint_c - zone.return_c
+        unit.reset_c += site.haste * _RETURN_GAIN * error_k / _RETURN_RESET_S
+        unit.reset_c = min(max(unit.reset_c, _COLDEST_SUPPLY_C), zone.return_c)
+        wanted_c = max(unit.reset_c + _RETURN_GAIN * error_k, _COLDEST_SUPPLY_C)
+    delayed_c = wanted_c if site.haste > 1 else unit.delayed_c[slot]
+    unit.delayed_c[slot] = wanted_c
+    unit.fan += (unit.running * unit.fan_pct / 100 - unit.fan) / _FAN_TAU_S
+    airflow_m3_s = unit.airflow_m3_s * unit.fan * unit.filter
+    w_per_k = max(airflow_m3_s * _AIR_J_PER_M3_K, 1e-9)
+
+    supply_c = unit.supply_c + site.haste * (delayed_c - unit.supply_c) / unit.supply_tau_s
+    supply_c = max(supply_c, unit.supply_floor_c, zone.return_c - unit.capacity_w / w_per_k)
+    unit.supply_c = min(supply_c, zone.return_c)
+    removed_w = w_per_k * (zone.return_c - unit.supply_c)
+
+    cop = unit.rated_cop * 1.03 ** (unit.supply_c - 18) * 0.98 ** (site.outside_c - 25)
+    unit.chiller_w = removed_w / cop
+    unit.fan_w = _FAN_SHARE_OF_CAPACITY * unit.rated_w * unit.fan**3
+    unit.energy_j += unit.chiller_w + unit.fan_w
+    unit.rejected_j += removed_w + unit.chiller_w
+    zone.heat_w += unit.fan_w
+    zone.removed_w += removed_w
+    zone.airflow_m3_s += airflow_m3_s
+
+
+@compiled
+def _meter(budgets: Table, servers: Table, sites: Table) -> None:
+    site = sites[0]
+    for budget in budgets:
+        budget.power_w = 0.0
+    for b in range(len(budgets)):
+        _draw_from(budgets, b, budgets[b].other_w)
+        site.other_j += budgets[b].other_w
+        site.vented_j += budgets[b].other_w
+    for server in servers:
+        _draw_from(budgets, server.budget, server.power_w)
+    over = False
+    for budget in budgets:
+        over |= budget.power_w > budget.limit_w
+        site.peak_row_w = max(site.peak_row_w, budget.power_w * budget.is_row)
+    site.over_budget_s += over
+
+
+@compiled
+def _draw_from(budgets: Table, node: int, watts: float) -> None:
+    budgets[node].power_w += watts
+    while budgets[node].parent >= 0:
+        node = budgets[node].parent
+        budgets[node].power_w += watts

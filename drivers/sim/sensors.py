@@ -1,0 +1,173 @@
+"""What healthy sensors and metrics pages show of the machinery."""
+
+import math
+
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Codes, Floats, Ints
+from coldaisle.config.layout import Layout
+from coldaisle.config.wiring import Role
+from coldaisle.drivers.sim.controls import CoolingPanel, GpuPanel
+from coldaisle.drivers.sim.machinery import Machinery
+from coldaisle.drivers.sim.serving import TPOT_EDGES_S, TTFT_EDGES_S
+from coldaisle.models.snapshot import (
+    ActuatorReadings,
+    GpuReadings,
+    Holder,
+    LatencyCounters,
+    Quality,
+    SensorReadings,
+    ServingReadings,
+    Snapshot,
+)
+
+THERMOMETERS = (Role.INLET, Role.DEW_POINT, Role.SUPPLY, Role.RETURN, Role.OUTSIDE)
+METERS = (Role.UNIT_POWER, Role.BUDGET_POWER, Role.COOLING_POWER)
+_ALWAYS_YES = (Role.ENABLE, Role.ONLINE, Role.HEARTBEAT_ARMED)
+_GPU_NOISE_K, _GPU_POWER_NOISE = 0.3, 0.01
+_AIR_NOISE_K, _METER_NOISE, _PROBE_TAU_S = 0.1, 0.005, 10.0
+_DEW_POINT_C = 9.0
+
+
+def in_roles(layout: Layout, roles: tuple[Role, ...]) -> Bools:
+    return np.array([sensor.role in roles for sensor in layout.sensors], bool)
+
+
+class Instruments:
+    def __init__(self, layout: Layout, machinery: Machinery, seed: int) -> None:
+        self._layout, self._machinery = layout, machinery
+        self._rng = np.random.default_rng([seed, 4])
+        self._uuid = np.array(
+            [f"GPU-{i:08x}-51a0-4000-8000-000000000000" for i in range(layout.gpu_count)], "U48"
+        )
+        self._thermometer, self._meter = in_roles(layout, THERMOMETERS), in_roles(layout, METERS)
+        self._resolution = np.where(self._thermometer, 0.1, 1.0)
+        returns, units = layout.sensors_with(Role.RETURN)
+        self._resolution[returns[machinery.room.units["on_return"][units] > 0]] = 1.0
+        self._fixed = in_roles(layout, _ALWAYS_YES).astype(float)
+        self._fixed[layout.sensors_with(Role.DEW_POINT)[0]] = _DEW_POINT_C
+        self._inlet_server = _inlet_servers(layout, machinery.servers["recirculation_k"])
+        self._probes, self._probed_s = self._true_points(), 0.0
+        engines = machinery.fleet.engines
+        self._ttft = _Histogram(TTFT_EDGES_S, engines["ttft_s"])
+        self._tpot = _Histogram(TPOT_EDGES_S, engines["tpot_s"])
+
+    def read(self, time_s: float, cooling: CoolingPanel, caps: GpuPanel) -> Snapshot:
+        count = len(cooling.value)
+        actuators = ActuatorReadings(
+            cooling.value.copy(),
+            np.zeros(count),
+            _good(count),
+            _holder(cooling.held),
+            cooling.writes_last_day.copy(),
+        )
+        return Snapshot(time_s, self._gpus(caps), self._points(time_s), actuators, self._serving())
+
+    def _gpus(self, caps: GpuPanel) -> GpuReadings:
+        gpus, layout = self._machinery.gpus, self._layout
+        noise = self._rng.standard_normal((3, len(gpus)))
+        core_c = np.rint(gpus["core_c"] + _GPU_NOISE_K * noise[0])
+        memory_c = np.rint(gpus["memory_c"] + _GPU_NOISE_K * noise[1])
+        steps = np.floor((1 - gpus["clock"]) * layout.gpu_max_mhz / layout.gpu_step_mhz + 0.999)
+        return GpuReadings(
+            uuid=self._uuid,
+            age_s=np.zeros(len(gpus)),
+            quality=_good(len(gpus)),
+            temp_c=core_c,
+            memory_c=memory_c,
+            margin_k=np.minimum(
+                layout.gpu_throttle_c - core_c, layout.gpu_memory_limit_c - memory_c
+            ),
+            power_w=gpus["power_w"] * (1 + _GPU_POWER_NOISE * noise[2]),
+            clock_mhz=np.maximum(
+                layout.gpu_max_mhz - steps * layout.gpu_step_mhz, layout.gpu_min_mhz
+            ),
+            utilisation=np.rint(gpus["busy"] * 100) / 100,
+            throttling=gpus["throttling"].copy(),
+            cap_w=caps.cap_w,
+            enforced_cap_w=caps.cap_w,
+            found_cap_w=layout.gpu_max_w,
+            ceiling_mhz=caps.ceiling_mhz,
+            holder=_holder(caps.held),
+            applied_sequence=np.full(len(gpus), caps.sequence),
+        )
+
+    def _points(self, time_s: float) -> SensorReadings:
+        true = self._true_points()
+        remaining = self._thermometer * math.exp((self._probed_s - time_s) / _PROBE_TAU_S)
+        self._probes, self._probed_s = true + (self._probes - true) * remaining, time_s
+        spread = self._thermometer * _AIR_NOISE_K + self._meter * true * _METER_NOISE
+        value = self._probes + spread * self._rng.standard_normal(len(true))
+        value = np.rint(value / self._resolution) * self._resolution
+        return SensorReadings(value, np.zeros(len(true)), _good(len(true)))
+
+    def _true_points(self) -> Floats:
+        room, layout = self._machinery.room, self._layout
+        units, value = room.units, self._fixed.copy()
+        central = layout.sensors_with(Role.COOLING_POWER)[0]
+        if len(central):
+            value[central] = units["chiller_w"].sum() / len(central)
+        for role, by_owner in (
+            (Role.SUPPLY, units["supply_c"]),
+            (Role.RETURN, room.zones["return_c"][layout.unit_zone]),
+            (Role.UNIT_POWER, units["fan_w"] + (0 if len(central) else units["chiller_w"])),
+            (Role.RUNNING, units["running"]),
+            (Role.BUDGET_POWER, room.budgets["power_w"]),
+            (Role.BUDGET_LIMIT, room.budgets["limit_w"]),
+            (Role.OUTSIDE, room.site["outside_c"]),
+        ):
+            index, owner = layout.sensors_with(role)
+            value[index] = by_owner[owner]
+        air_c = np.concatenate((self._machinery.servers["inlet_c"], room.zones["supply_c"]))
+        value[layout.sensors_with(Role.INLET)[0]] = air_c[self._inlet_server]
+        return value
+
+    def _serving(self) -> ServingReadings:
+        engines = self._machinery.fleet.engines
+        running = (engines["batch"] + engines["prefilling"]).astype(float)
+        return ServingReadings(
+            age_s=np.zeros(len(engines)),
+            quality=_good(len(engines)),
+            running=running,
+            waiting=engines["connections"] - running,
+            prompt_tokens=engines["prompt_tokens"].copy(),
+            output_tokens=engines["output_tokens"].copy(),
+            ttft=self._ttft.cut(engines["ttft_buckets"], engines["ttft_sum_s"]),
+            tpot=self._tpot.cut(engines["tpot_buckets"], engines["tpot_sum_s"]),
+        )
+
+
+class _Histogram:
+    def __init__(self, edges_s: Floats, objective_s: Floats) -> None:
+        self._lower_s = np.append(0.0, edges_s)[np.searchsorted(edges_s, objective_s, "right")]
+        self._upper_s = edges_s[np.searchsorted(edges_s, objective_s)]
+        floors_s = np.stack((np.zeros_like(objective_s), self._lower_s, self._upper_s))
+        self._above = (edges_s > floors_s[:, :, None]).astype(float)
+
+    def cut(self, buckets: Floats, sum_s: Floats) -> LatencyCounters:
+        count, over_lower, over_upper = np.einsum("kib,ib->ki", self._above, buckets)
+        return LatencyCounters(
+            count, sum_s.copy(), self._lower_s, over_lower, self._upper_s, over_upper
+        )
+
+
+def _inlet_servers(layout: Layout, recirculation_k: Floats) -> Ints:
+    """Where each inlet sensor hangs: a zone's first at its worst position, the rest spread out.
+
+    In a zone that lists no servers they sit in the supply air, numbered after the servers.
+    """
+    zone_of = layout.sensors_with(Role.INLET)[1]
+    places = len(layout.servers) + zone_of
+    for zone in np.intersect1d(zone_of, layout.server_zone):
+        members = np.flatnonzero(layout.server_zone == zone)
+        ranks = np.linspace(0, len(members), (zone_of == zone).sum(), endpoint=False).astype(int)
+        places[zone_of == zone] = members[np.argsort(-recirculation_k[members])][ranks]
+    return places
+
+
+def _good(count: int) -> Codes:
+    return np.full(count, Quality.GOOD, np.uint8)
+
+
+def _holder(held: Bools) -> Codes:
+    return np.where(held, np.uint8(Holder.OURS), np.uint8(Holder.NOBODY))

@@ -1,0 +1,208 @@
+"""GPU power and heat, and the chassis around them, in steps of one second.
+
+core = sink + R_fast P                     C d(sink)/dt = P - (sink - inlet) / R_slow
+P = draw of the work × share for the clock × leakage factor, and never above the cap
+"""
+
+import math
+
+import numpy as np
+
+from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.compiled import Row, Table, columns, compiled, table
+
+_H100_W = 700.0
+_KNEE_CLOCK, _KNEE_DRAW = 0.42, 0.52
+_CLOCKS, _DRAWS = (0.42, 0.52, 0.65, 0.78, 0.93, 1.0), (0.52, 0.61, 0.70, 0.78, 0.87, 1.0)
+# Curves are looked up by thousandths.
+_GRID = np.linspace(0, 1, 1001)
+_DRAW_AT_CLOCK = np.interp(_GRID, _CLOCKS, _DRAWS)
+_CLOCK_AT_DRAW = np.interp(_GRID, _DRAWS, _CLOCKS)
+_DECODE_SLOW = np.interp(_GRID, (0.42, 0.52, 0.65, 1.0), (1.31, 1.12, 1.02, 1.0))
+
+_LEAKAGE_SHARE, _LEAKAGE_AT_K = 0.04, 333.15
+_UNLOADED_IDLE = 69 / 120
+_OPAQUE_DRAW = 0.9
+_GOVERNOR_GAIN_PER_K = 0.02
+_HALVE_OVER_K, _STOP_OVER_K = 2.0, 8.0
+_STOPPED_DUTY = 1e-6
+_MEMORY_DECODE_K, _MEMORY_TAU_S = 3.0, 10.0
+_FAN_BASE_SPEED, _FAN_RELIEF_K, _FAN_TAU_S = 0.5, 6.0, 10.0
+_FAN_BASE_INLET_C, _FAN_FULL_INLET_C, _FAN_MARGIN_K = 23.0, 40.0, 12.0
+ROOM_C = 22.0
+"""The air of a server that no cooling unit of the site serves."""
+
+_GPU = columns(
+    # What it is.
+    "max_w idle_w min_clock throttle_c memory_limit_c fast_k_per_w slow_k_per_w sink_j_per_k "
+    "memory_offset_k fouling "
+    # What it is told. Clocks are shares of the top clock.
+    "cap_w ceiling "
+    # How it runs in this second.
+    "thermal_ceiling rest_w prefill_clock prefill_slow prefill_w decode_clock decode_slow "
+    "decode_w_per_draw "
+    # What came of it.
+    "power_w clock busy sink_c core_c memory_c memory_rise_k margin_k throttling "
+    "energy_j throttle_s peak_c",
+    "server engine stopped",
+)
+_SERVER = columns(
+    "rest_w rest_max_w recirculation_k inlet_c fan margin_k opaque_pace power_w heat_w energy_j",
+    "zone budget opaque_busy",
+)
+
+
+def build_gpus(layout: Layout, rng: np.random.Generator, error: float) -> Table:
+    def draw(low: float, high: float) -> Table:
+        # This split keeps the peaks in one server within 14 K of each other.
+        shared = rng.random(len(layout.servers))[layout.gpu_server]
+        return low + (high - low) * (0.375 * shared + 0.625 * rng.random(layout.gpu_count))
+
+    size = error * _H100_W / layout.gpu_max_w
+    fast, slow = draw(0.020, 0.030) * size, draw(0.027, 0.049) * size
+    return table(
+        layout.gpu_count,
+        _GPU,
+        server=layout.gpu_server,
+        engine=layout.gpu_instance,
+        max_w=layout.gpu_max_w,
+        idle_w=layout.gpu_idle_w * np.where(layout.gpu_instance < 0, _UNLOADED_IDLE, 1.0),
+        min_clock=layout.gpu_min_mhz / layout.gpu_max_mhz,
+        throttle_c=layout.gpu_throttle_c,
+        memory_limit_c=layout.gpu_memory_limit_c,
+        fast_k_per_w=fast,
+        slow_k_per_w=slow,
+        sink_j_per_k=rng.uniform(18, 43, layout.gpu_count) * error / slow,
+        memory_offset_k=rng.uniform(5, 9, layout.gpu_count),
+        fouling=1.0,
+        cap_w=layout.gpu_max_w,
+        ceiling=1.0,
+        thermal_ceiling=1.0,
+        sink_c=ROOM_C,
+        core_c=ROOM_C,
+        margin_k=layout.gpu_throttle_c - ROOM_C,
+    )
+
+
+def build_servers(layout: Layout) -> Table:
+    return table(
+        len(layout.servers),
+        _SERVER,
+        zone=layout.server_zone,
+        budget=layout.server_budget,
+        rest_w=layout.server_rest_w,
+        rest_max_w=layout.server_rest_max_w,
+        inlet_c=ROOM_C,
+    )
+
+
+@compiled
+def set_pace(gpus: Table, servers: Table, engines: Table) -> None:
+    """Each GPU's clocks under its ceiling, cap and own protection. The slowest paces its job."""
+    for engine in engines:
+        engine.prefill_slow = engine.decode_slow = 1.0
+    for server in servers:
+        server.opaque_pace = 1.0
+    for gpu in gpus:
+        _protect(gpu)
+        kelvin = min(gpu.core_c, 125.0) + 273.15
+        leakage = (kelvin / _LEAKAGE_AT_K) ** 2 * math.exp(3210 / _LEAKAGE_AT_K - 3210 / kelvin)
+        factor = 1 + _LEAKAGE_SHARE * (leakage - 1)
+        gpu.rest_w = min(gpu.idle_w * factor, gpu.cap_w)
+        full_w = gpu.max_w * factor
+        draw = 1.0 if gpu.engine >= 0 else _OPAQUE_DRAW
+        gpu.prefill_clock, duty, gpu.prefill_w = _fit_cap(gpu, full_w * draw)
+        gpu.prefill_slow = 1 / (gpu.prefill_clock * duty)
+        if gpu.engine < 0:
+            server = servers[gpu.server]
+            server.opaque_pace = min(server.opaque_pace, 1 / gpu.prefill_slow)
+            continue
+        engine = engines[gpu.engine]
+        clock, duty, watts = _fit_cap(gpu, full_w * engine.decode_draw)
+        gpu.decode_clock, gpu.decode_w_per_draw = clock, watts / engine.decode_draw
+        slow = _DECODE_SLOW[int(clock * 1000 + 0.5)] * max(_KNEE_CLOCK / clock, 1.0)
+        gpu.decode_slow = slow / duty
+        engine.prefill_slow = max(engine.prefill_slow, gpu.prefill_slow)
+        engine.decode_slow = max(engine.decode_slow, gpu.decode_slow)
+
+
+@compiled
+def _protect(gpu: Row) -> None:
+    over_k = -gpu.margin_k
+    if over_k >= 0:
+        ceiling = min(gpu.thermal_ceiling, gpu.ceiling) - _GOVERNOR_GAIN_PER_K * (over_k + 0.5)
+        if over_k >= _HALVE_OVER_K:
+            ceiling = min(ceiling, gpu.ceiling / 2)
+        gpu.thermal_ceiling = max(ceiling, gpu.min_clock)
+    else:
+        gpu.thermal_ceiling -= _GOVERNOR_GAIN_PER_K * over_k
+        if gpu.thermal_ceiling >= gpu.ceiling:
+            gpu.thermal_ceiling = 1.0
+    gpu.stopped = over_k >= (_HALVE_OVER_K if gpu.stopped else _STOP_OVER_K)
+    gpu.throttling = over_k >= 0 or gpu.thermal_ceiling < gpu.ceiling
+
+
+@compiled
+def _fit_cap(gpu: Row, top_clock_w: float) -> tuple[float, float, float]:
+    """The clock, duty cycle and mean draw of work that would take `top_clock_w` unhindered."""
+    clock = min(gpu.ceiling, gpu.thermal_ceiling)
+    if gpu.stopped:
+        return clock, _STOPPED_DUTY, gpu.rest_w
+    watts = max(top_clock_w * _DRAW_AT_CLOCK[int(clock * 1000 + 0.5)], gpu.rest_w)
+    if watts <= gpu.cap_w:
+        return clock, 1.0, watts
+    clock = min(clock, _CLOCK_AT_DRAW[int(gpu.cap_w / top_clock_w * 1000)])
+    knee_w = top_clock_w * _KNEE_DRAW
+    duty = 1.0 if gpu.cap_w >= knee_w else (gpu.cap_w - gpu.rest_w) / (knee_w - gpu.rest_w)
+    return clock, max(duty, _STOPPED_DUTY), gpu.cap_w
+
+
+@compiled
+def heat(gpus: Table, servers: Table, engines: Table) -> None:
+    """Turn the second's work into power, and the power into temperatures."""
+    for server in servers:
+        _chassis(server)
+    for gpu in gpus:
+        server = servers[gpu.server]
+        prefill_s, decode_s, decode_w = server.opaque_busy * 1.0, 0.0, 0.0
+        if gpu.engine >= 0:
+            engine = engines[gpu.engine]
+            prefill_s = engine.prefill_done_s * gpu.prefill_slow
+            if engine.decode_done_s > 0:
+                decode_s = engine.decode_done_s * gpu.decode_slow
+                draw = engine.decode_draw_s / engine.decode_done_s
+                decode_w = min(gpu.decode_w_per_draw * draw, gpu.cap_w)
+        else:
+            prefill_s *= server.opaque_pace * gpu.prefill_slow
+        gpu.busy = min(prefill_s + decode_s, 1.0)
+        gpu.power_w = prefill_s * gpu.prefill_w + decode_s * decode_w + (1 - gpu.busy) * gpu.rest_w
+        gpu.clock = gpu.decode_clock if decode_s > prefill_s else gpu.prefill_clock
+
+        slow_k_per_w = gpu.slow_k_per_w - server.fan * _FAN_RELIEF_K / gpu.max_w
+        to_air_w = (gpu.sink_c - server.inlet_c) / (slow_k_per_w * gpu.fouling)
+        gpu.sink_c += (gpu.power_w - to_air_w) / gpu.sink_j_per_k
+        gpu.core_c = gpu.sink_c + gpu.fast_k_per_w * gpu.fouling * gpu.power_w
+        gpu.memory_rise_k += (_MEMORY_DECODE_K * decode_s - gpu.memory_rise_k) / _MEMORY_TAU_S
+        gpu.memory_c = gpu.core_c + gpu.memory_offset_k + gpu.memory_rise_k
+        gpu.margin_k = min(gpu.throttle_c - gpu.core_c, gpu.memory_limit_c - gpu.memory_c)
+
+        gpu.energy_j += gpu.power_w
+        gpu.throttle_s += gpu.throttling
+        gpu.peak_c = max(gpu.peak_c, gpu.core_c)
+        server.margin_k = min(server.margin_k, gpu.margin_k)
+        server.power_w += gpu.power_w
+        server.energy_j += gpu.power_w
+        server.heat_w += to_air_w
+
+
+@compiled
+def _chassis(server: Row) -> None:
+    """`fan` runs from 0 at base speed to 1 at full, for the inlet or for the hottest GPU."""
+    for_inlet = (server.inlet_c - _FAN_BASE_INLET_C) / (_FAN_FULL_INLET_C - _FAN_BASE_INLET_C)
+    wanted = min(max(for_inlet, 1 - server.margin_k / _FAN_MARGIN_K, 0.0), 1.0)
+    server.fan += (wanted - server.fan) / _FAN_TAU_S
+    speed = _FAN_BASE_SPEED + (1 - _FAN_BASE_SPEED) * server.fan
+    extra = (speed**3 - _FAN_BASE_SPEED**3) / (1 - _FAN_BASE_SPEED**3)
+    server.power_w = server.heat_w = server.rest_w + extra * (server.rest_max_w - server.rest_w)
+    server.energy_j += server.power_w
+    server.margin_k = np.inf
