@@ -24,5 +24,8 @@ class Writer(Protocol):
     def submit(self, approved: Approved) -> None:
         """Start these writes without waiting. A newer approval replaces one not yet sent."""
 
+    async def pause(self) -> None:
+        """Stop writing for good, and leave what is held on record for the next writer."""
+
     async def release(self) -> list[str]:
         """Stop writing and hand back all that is on record. Returns what could not be."""
