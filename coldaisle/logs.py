@@ -2,6 +2,9 @@
 
 import logging
 import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
 
 import structlog
 from structlog.typing import Processor
@@ -12,6 +15,15 @@ _LIBRARY_LEVELS = {
     "bacpypes3": logging.CRITICAL + 1,
     "aiohttp": logging.CRITICAL,
 }
+
+
+class _Stderr:
+    def msg(self, line: str) -> None:
+        # A closed terminal or a full disk must not interrupt control, least of all a hand-back.
+        with suppress(OSError):
+            sys.stderr.write(line + "\n")
+
+    debug = info = warning = error = critical = msg
 
 
 def configure_logging(json: bool = False) -> None:
@@ -34,7 +46,7 @@ def configure_logging(json: bool = False) -> None:
     structlog.configure(
         processors=[*stamps, *render],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )
 
     handler = logging.StreamHandler(sys.stderr)
@@ -48,3 +60,11 @@ def configure_logging(json: bool = False) -> None:
     logging.captureWarnings(True)
     for name, level in _LIBRARY_LEVELS.items():
         logging.getLogger(name).setLevel(level)
+
+
+def describe(error: BaseException) -> str:
+    """An unexpected error in one line, with enough of its origin for a bug report."""
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(describe, error.exceptions))
+    frames = reversed(traceback.extract_tb(error.__traceback__, limit=-4))
+    return f"{error!r} at {' < '.join(f'{Path(f.filename).name}:{f.lineno}' for f in frames)}"

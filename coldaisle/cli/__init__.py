@@ -4,6 +4,10 @@ import sys
 
 import typer
 
+from coldaisle.cli.check import check
+from coldaisle.cli.clear import clear
+from coldaisle.cli.release import release
+from coldaisle.cli.run import run
 from coldaisle.config.errors import InputError, RunError
 
 app = typer.Typer(
@@ -17,6 +21,12 @@ app = typer.Typer(
 @app.callback()
 def _root() -> None:
     pass
+
+
+app.command()(check)
+app.command()(run)
+app.command()(release)
+app.command()(clear)
 
 
 def main() -> None:

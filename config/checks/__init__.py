@@ -13,7 +13,7 @@ from coldaisle.config.site import Site
 
 __all__ = ["Mistake", "cross_check"]
 
-_PERIODS_PER_LEASE = 3
+_PERIODS_PER_LEASE = 4
 
 
 def cross_check(site: Site) -> list[Mistake]:

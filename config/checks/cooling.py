@@ -11,7 +11,7 @@ from coldaisle.config.site import Site
 
 def cooling_mistakes(site: Site) -> Mistakes:
     units = dict(site.units.items())
-    in_zone = defaultdict(dict[str, CoolingUnit])
+    in_zone: defaultdict[str, dict[str, CoolingUnit]] = defaultdict(dict)
     for name, unit in units.items():
         yield from refers(f"units.{name}.zone", unit.zone, "zones", site.zones)
         yield from _teamwork(site, name, unit)

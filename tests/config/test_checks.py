@@ -6,7 +6,7 @@ REGISTER = {"device": "crah-a1", "number": 40001}
 DEEP = {f"budgets.b{i}": {"limit_kw": 999, "parent": f"b{i + 1}"} for i in range(8)}
 
 CASES = [
-    ({"control.lease_s": 5}, "control.lease_s", "under 3 times period_s"),
+    ({"control.lease_s": 5}, "control.lease_s", "under 4 times period_s"),
     ({"screening.gpu_stale_after_s": 1}, "screening.gpu_stale_after_s", "below control.period_s"),
     ({"control.thermal_margin_k": 0.5}, "control.thermal_margin_k", "gpu_guard_k"),
     ({"devices.prometheus.url": "host:9090"}, "devices.prometheus.url", "should be a URL"),

@@ -1,0 +1,51 @@
+"""`coldaisle run`."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coldaisle.config.errors import InputError
+
+JsonLogs = Annotated[bool, typer.Option("--json-logs", help="Log JSON lines instead of text.")]
+
+
+def run(
+    config: Annotated[Path, typer.Option(help="The site file.")],
+    active: Annotated[
+        bool, typer.Option("--active", help="Write to the cooling and the GPUs.")
+    ] = False,
+    duration: Annotated[
+        float, typer.Option(metavar="S", help="Stop after this many seconds.", show_default=False)
+    ] = math.inf,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Serve a status page and /metrics, on loopback."),
+    ] = None,
+    json_logs: JsonLogs = False,
+) -> None:
+    """Run the gateway. Without --active it only reads, and logs what it would write."""
+    if not duration > 0:
+        raise InputError(f"--duration should be a positive number of seconds, not {duration:g}")
+    address = None if listen is None else _loopback_address(listen)
+
+    import asyncio
+
+    from coldaisle.daemon.service import run_gateway
+    from coldaisle.logs import configure_logging
+
+    configure_logging(json_logs)
+    asyncio.run(run_gateway(config, active, duration, address))
+
+
+def _loopback_address(listen: str) -> tuple[str, int]:
+    from coldaisle.drivers.agents.protocol import is_loopback
+
+    host, colon, port = listen.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) <= 65535):
+        raise InputError(f"--listen should be HOST:PORT, such as 127.0.0.1:9476, not {listen!r}")
+    host = host.strip("[]") or "127.0.0.1"
+    if not is_loopback(host):
+        raise InputError(f"--listen: {host} is not loopback, and the page has no TLS or login")
+    return host, int(port)

@@ -1,0 +1,1 @@
+"""The gateway: the loop, run against live equipment."""

@@ -1,0 +1,108 @@
+"""Every driver for one layout, started, read, written and stopped as one."""
+
+import asyncio
+from collections.abc import Awaitable
+
+import numpy as np
+
+from coldaisle.config.layout import Layout
+from coldaisle.config.site import Site
+from coldaisle.drivers.agents.gateway import AgentSource, AgentWriter, probe_agents, release_agents
+from coldaisle.drivers.base import Clock, Source, Writer
+from coldaisle.drivers.dcgm import DcgmSource, probe_dcgm
+from coldaisle.drivers.field import FieldSource, FieldWriter, probe_field, release_field
+from coldaisle.drivers.probe import ProbeResult
+from coldaisle.drivers.prometheus import PrometheusSource, probe_prometheus
+from coldaisle.drivers.vllm import ServingSource, probe_serving
+from coldaisle.logs import describe
+from coldaisle.models.snapshot import Snapshot
+from coldaisle.safety.approved import Approved
+from coldaisle.safety.record import Record
+
+_HAND_BACK_S = 60.0
+
+
+class Equipment:
+    """Building it opens nothing, and raises InputError for a site that cannot be served."""
+
+    def __init__(self, layout: Layout, clock: Clock, active: bool) -> None:
+        self._layout, self._clock, self._active = layout, clock, active
+        self._field, self._agents = FieldSource(layout, clock), AgentSource(layout, clock)
+        self.prometheus = PrometheusSource(layout, clock, active=active)
+        self._sources: tuple[Source, ...] = (
+            self._field,
+            self._agents,
+            self.prometheus,
+            DcgmSource(layout, clock, active=active),
+            ServingSource(layout, clock),
+        )
+        self._writers: tuple[Writer, ...] = ()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._stopping = False
+
+    def start(self, record: Record) -> None:
+        """In shadow, no writer ever exists."""
+        if self._active:
+            self._writers = FieldWriter(self._field, record), AgentWriter(self._agents, record)
+        self._tasks = [asyncio.create_task(source.run()) for source in self._sources]
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._tasks) and not self._stopping and not any(t.done() for t in self._tasks)
+
+    def read(self) -> Snapshot:
+        """Raises whatever has crashed a driver: its readings would only grow old."""
+        for task in self._tasks:
+            if task.done():
+                task.result()
+        snapshot = Snapshot.blank(self._layout, self._clock())
+        for source in self._sources:
+            source.fill(snapshot)
+        return snapshot
+
+    def submit(self, approved: Approved) -> None:
+        for writer in self._writers:
+            writer.submit(approved)
+
+    async def release(self) -> list[str]:
+        return await _released(*(writer.release() for writer in self._writers))
+
+    async def close(self) -> None:
+        """Whatever is held stays held, and on record."""
+        self._stopping = True
+        await asyncio.gather(*(writer.pause() for writer in self._writers), return_exceptions=True)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+def count_unread(snapshot: Snapshot) -> int:
+    """How many things have never answered."""
+    parts = snapshot.gpus, snapshot.sensors, snapshot.actuators, snapshot.serving
+    return sum(int(np.isinf(part.age_s).sum()) for part in parts)
+
+
+async def release_all(site: Site, record: Record) -> list[str]:
+    """Hands back what the record shows, over new connections. Returns what could not be."""
+    return await _released(release_field(site, record), release_agents(site, record))
+
+
+async def _released(*releases: Awaitable[list[str]]) -> list[str]:
+    """One driver's fault or hang must not keep another from handing back."""
+
+    async def guarded(release: Awaitable[list[str]]) -> list[str]:
+        try:
+            return await asyncio.wait_for(release, _HAND_BACK_S)
+        except TimeoutError:
+            return [f"a driver was still handing back after {_HAND_BACK_S:g} s"]
+        except Exception as error:
+            return [f"a driver failed while handing back: {describe(error)}"]
+
+    return [line for lines in await asyncio.gather(*map(guarded, releases)) for line in lines]
+
+
+async def probe_all(layout: Layout) -> list[ProbeResult]:
+    """Reads everything once, and writes nothing."""
+    probes = probe_field, probe_agents, probe_dcgm, probe_prometheus, probe_serving
+    found = await asyncio.gather(*(probe(layout) for probe in probes))
+    return [result for results in found for result in results]

@@ -1,0 +1,242 @@
+"""The fixed-period control loop, and the change from one site to the next while it runs."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import structlog
+
+from coldaisle.config.compute import ServerGroup
+from coldaisle.config.errors import InputError
+from coldaisle.config.layout import Layout
+from coldaisle.config.load import load_site
+from coldaisle.config.site import Site
+from coldaisle.daemon.equipment import Equipment, count_unread, release_all
+from coldaisle.daemon.narrator import Narrator, log_event
+from coldaisle.daemon.planning import Planning
+from coldaisle.daemon.state import State
+from coldaisle.daemon.status import Status
+from coldaisle.daemon.succession import inherit, with_adopted
+from coldaisle.drivers.base import Clock
+from coldaisle.journal.writer import Journal
+from coldaisle.loop import Loop
+from coldaisle.models.commands import Event, Orders
+from coldaisle.notify import notify
+
+_FIRST_READINGS_S = 10.0
+_ADOPT_PERIOD_S = 60.0
+_WATCHDOG_PERIOD_S = 1.0
+
+_log = structlog.get_logger()
+_T = TypeVar("_T")
+
+
+class Gateway:
+    def __init__(self, path: Path, site: Site, state: State, clock: Clock, active: bool) -> None:
+        self._path, self._state, self._clock, self._active = path, state, clock, active
+        self._listed = site
+        """As in the file, without adopted servers."""
+        self._adopted: tuple[ServerGroup, ...] = ()
+        self._adopt_s = -math.inf
+        self._refused: tuple[ServerGroup, ...] = ()
+        self._loop = Loop(Layout(site))
+        self._loop.interlock.restore_trips(state.trips)
+        self._equipment = Equipment(self._loop.layout, clock, active)
+        self._planning = Planning(site)
+        self._narrator = Narrator(self._loop.layout, active)
+        self._journal = Journal(site)
+        self._orders: list[tuple[str, asyncio.Event]] = []
+        self._trips_changed = asyncio.Event()
+        self._steps = 0
+        self._reload_wanted = False
+        self.status: Status | None = None
+
+    @property
+    def trips(self) -> tuple[str, ...]:
+        return self._loop.interlock.trips
+
+    def request_reload(self) -> None:
+        self._reload_wanted = True
+
+    async def clear(self, name: str) -> None:
+        judged = asyncio.Event()
+        self._orders.append((name, judged))
+        await judged.wait()
+
+    async def run(self) -> None:
+        """Until cancelled, or until anything fails. Either way, `close` must follow."""
+        mode = "active" if self._active else "in shadow: nothing will be written"
+        self._note(Event("info", "started", self._site.name, mode))
+        if self._state.held and not self._active:
+            message = "an earlier run still holds these: stop, and run `coldaisle release`"
+            self._note(Event("warning", "left_held", ", ".join(self._state.held[:10]), message))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_trips())
+            unread = 0
+            while True:
+                planning = tasks.create_task(self._planning.run())
+                await self._connect(unread)
+                notify(f"READY=1\nSTATUS={mode}")
+                loop, equipment = await self._control()
+                unread = count_unread(self._equipment.read())
+                planning.cancel()
+                await self._equipment.close()
+                self._install(loop, equipment)
+
+    async def close(self) -> list[str]:
+        """Hands everything back. Returns what could not be."""
+        left = None
+        if self._equipment.is_running:
+            left = await self._equipment.release()
+        await self._equipment.close()
+        if left is None:
+            left = await release_all(self._site, self._state.record) if self._active else []
+        for problem in left:
+            self._note(Event("error", "not_handed_back", self._site.name, problem))
+        outcome = "something is still held" if left or self._state.held else "nothing is held"
+        self._note(Event("info", "stopped", self._site.name, outcome))
+        await self._save(self._state.keep_trips, self.trips)
+        await asyncio.to_thread(self._journal.close)
+        return left
+
+    @property
+    def _site(self) -> Site:
+        return self._loop.layout.site
+
+    async def _connect(self, unread: int) -> None:
+        """Waits for first readings: a step without them would put a healthy hall in fail-safe.
+
+        `unread` things are known not to answer, and the wait is well inside any running lease.
+        """
+        if self._active:
+            await self._save(self._state.keep_site, self._site)
+        self._equipment.start(self._state.record)
+        wait_s = _FIRST_READINGS_S
+        if self._active and self._steps:
+            wait_s = min(wait_s, self._site.control.lease_s / 2)
+        until_s = self._clock() + wait_s
+        while count_unread(self._equipment.read()) > unread and self._clock() < until_s:
+            await self._rest(self._clock() + 0.05)
+
+    async def _control(self) -> tuple[Loop, Equipment]:
+        """Steps until there is another site to change to."""
+        control = self._site.control
+        # Longer than this, and what was read or decided before is no ground for a write.
+        stall_s = max(control.lease_s / 2, 2.0)
+        due_s = self._clock()
+        while True:
+            if (late_s := self._clock() - due_s) > stall_s:
+                message = f"the gateway stood still for {late_s:.0f} s; reading again before acting"
+                self._note(Event("warning", "stalled", self._site.name, message))
+                due_s = self._clock() + control.period_s
+            else:
+                self._step(due_s + stall_s)
+                if (successor := self._reload() or self._adopt()) is not None:
+                    return successor
+                due_s += control.period_s
+                if 0 < self._clock() - due_s <= stall_s:
+                    due_s = self._clock()  # A missed step is not made up.
+            await self._rest(due_s)
+
+    def _step(self, expires_s: float) -> None:
+        snapshot, trips = self._equipment.read(), self.trips
+        orders, self._orders = self._orders, []
+        clear = Orders(tuple(name for name, _ in orders))
+        decision = self._journal.step(self._loop, snapshot, self._planning.take(), clear)
+        if self._clock() <= expires_s:
+            self._equipment.submit(decision.approved)
+        else:
+            self._note(Event("warning", "step_late", self._site.name, "its writes were dropped"))
+        if decision.request is not None:
+            self._planning.submit(decision.request)
+        if self.trips != trips:
+            self._trips_changed.set()
+        for _, judged in orders:
+            judged.set()
+        self._steps += 1
+        self.status = Status(
+            active=self._active,
+            layout=self._loop.layout,
+            decision=decision,
+            steps=self._steps,
+            step_s=self._clock() - snapshot.time_s,
+            plan=self._planning.latest,
+            trips=self.trips,
+            journal_fault=self._journal.fault,
+        )
+        self._narrator.tell(decision)
+
+    async def _rest(self, until_s: float) -> None:
+        """Only the control loop rests here, so the watchdog starves if it hangs anywhere else."""
+        while True:
+            notify("WATCHDOG=1")
+            await asyncio.sleep(min(until_s - self._clock(), _WATCHDOG_PERIOD_S))
+            if self._clock() >= until_s:
+                return
+
+    def _reload(self) -> tuple[Loop, Equipment] | None:
+        if not self._reload_wanted:
+            return None
+        self._reload_wanted = False
+        notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            site = load_site(self._path)
+            if site.state_dir != self._site.state_dir:
+                raise InputError("state_dir: a change takes a restart")
+            successor = self._prepare(site, self._adopted)
+        except InputError as error:
+            self._note(Event("error", "reload_rejected", str(self._path), str(error)))
+            notify("READY=1")
+            return None
+        self._note(Event("info", "reloaded", str(self._path), "the new site file is in force"))
+        return successor
+
+    def _adopt(self) -> tuple[Loop, Equipment] | None:
+        if self._clock() < self._adopt_s:
+            return None
+        newcomers = self._equipment.prometheus.newcomers()
+        if not newcomers or newcomers == self._refused:
+            return None
+        self._adopt_s = self._clock() + _ADOPT_PERIOD_S
+        names = ",".join(group.names for group in newcomers)
+        try:
+            successor = self._prepare(self._listed, self._adopted + newcomers)
+        except InputError as error:
+            self._refused = newcomers
+            self._note(Event("error", "adoption_refused", names, str(error)))
+            return None
+        self._note(Event("info", "adopted", names, "seen in Prometheus, and matched by `adopt`"))
+        return successor
+
+    def _prepare(self, listed: Site, adopted: tuple[ServerGroup, ...]) -> tuple[Loop, Equipment]:
+        """Raises InputError while the running site is still untouched."""
+        site = with_adopted(listed, adopted)
+        layout = Layout(site)
+        successor = Loop(layout), Equipment(layout, self._clock, self._active)
+        self._listed, self._adopted, self._refused = listed, site.servers[len(listed.servers) :], ()
+        return successor
+
+    def _install(self, loop: Loop, equipment: Equipment) -> None:
+        inherit(loop, self._loop)
+        self._loop, self._equipment = loop, equipment
+        self._planning = Planning(self._site)
+        self._narrator = Narrator(loop.layout, self._active)
+        self._journal.begin(self._site)
+
+    async def _keep_trips(self) -> None:
+        while await self._trips_changed.wait():
+            self._trips_changed.clear()
+            await self._save(self._state.keep_trips, self.trips)
+
+    async def _save(self, keep: Callable[[_T], None], value: _T) -> None:
+        try:
+            await asyncio.to_thread(keep, value)
+        except OSError as error:
+            _log.error("state_not_saved", key="state_dir", cause=str(error))
+
+    def _note(self, event: Event) -> None:
+        log_event(event)
+        self._journal.note(self._clock(), event)

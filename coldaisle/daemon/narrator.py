@@ -1,0 +1,106 @@
+"""The log's account of each step: events and moves, but never a line per GPU or per step."""
+
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import structlog
+
+from coldaisle.config.arrays import Floats, missing
+from coldaisle.config.layout import Layout
+from coldaisle.loop import Decision
+from coldaisle.models.commands import WHY_TEXT, Event, Why
+from coldaisle.safety.verdict import Verdict
+
+_EVENTS_OF_A_KIND = 20
+_NEW_REASON_AFTER_S = 5.0
+_NEW_FIGURES_AFTER_S = 60.0
+
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class GpuMove:
+    """The GPUs that are where they are for one reason."""
+
+    gpus: int
+    cap_w: str
+    clock_mhz: str
+    reason: str
+    interlock: str
+
+
+def gpu_moves(decision: Decision) -> list[GpuMove]:
+    approved = decision.approved
+    causes = decision.proposal.why.astype(np.int64) * 256 + approved.gpu_verdict
+    moves = []
+    for cause in np.unique(causes):
+        members = causes == cause
+        why, verdict = divmod(int(cause), 256)
+        caps, clocks = _span(approved.cap_w[members]), _span(approved.clock_mhz[members])
+        texts = WHY_TEXT[Why(why)], Verdict(verdict).text
+        moves.append(GpuMove(int(members.sum()), caps, clocks, *texts))
+    return moves
+
+
+def _span(values: Floats) -> str:
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return "as found"
+    return "-".join(dict.fromkeys(f"{value:.0f}" for value in (values.min(), values.max())))
+
+
+def log_event(event: Event) -> None:
+    getattr(_log, event.level)(event.kind, subject=event.subject, message=event.message)
+
+
+class Narrator:
+    def __init__(self, layout: Layout, active: bool) -> None:
+        self._layout = layout
+        self._prefix = "" if active else "would_"
+        self._setting = missing(len(layout.actuators))
+        self._gpu_moves: list[GpuMove] = []
+        self._gpus_told_s = -math.inf
+
+    def tell(self, decision: Decision) -> None:
+        self._tell_events(decision.events)
+        self._tell_settings(decision)
+        self._tell_gpus(decision)
+
+    def _tell_events(self, events: tuple[Event, ...]) -> None:
+        counts = Counter[str]()
+        for event in events:
+            counts[event.kind] += 1
+            if counts[event.kind] <= _EVENTS_OF_A_KIND:
+                log_event(event)
+        for kind, count in counts.items():
+            if count > _EVENTS_OF_A_KIND:
+                _log.warning("more_in_the_journal", kind=kind, count=count - _EVENTS_OF_A_KIND)
+
+    def _tell_settings(self, decision: Decision) -> None:
+        """An approval repeats until it reads back, which in shadow is for ever."""
+        approved, in_force = decision.approved, decision.screened.actuators.value
+        for i in np.flatnonzero(~np.isnan(approved.setting) & (approved.setting != self._setting)):
+            self._setting[i] = approved.setting[i]
+            _log.info(
+                f"{self._prefix}move",
+                key=self._layout.actuators[i].key,
+                now=None if np.isnan(in_force[i]) else round(float(in_force[i]), 2),
+                to=round(float(approved.setting[i]), 2),
+                reason=decision.proposal.setting_reason[i],
+                interlock=Verdict(approved.setting_verdict[i]).text,
+            )
+        self._setting[approved.release] = np.nan
+
+    def _tell_gpus(self, decision: Decision) -> None:
+        quiet_s = decision.approved.time_s - self._gpus_told_s
+        if quiet_s < _NEW_REASON_AFTER_S:
+            return
+        moves = gpu_moves(decision)
+        told = {(move.reason, move.interlock) for move in self._gpu_moves}
+        new_reason = any((move.reason, move.interlock) not in told for move in moves)
+        if new_reason or (moves != self._gpu_moves and quiet_s >= _NEW_FIGURES_AFTER_S):
+            self._gpu_moves, self._gpus_told_s = moves, decision.approved.time_s
+            for move in moves:
+                _log.info(f"{self._prefix}set_gpus", **asdict(move))

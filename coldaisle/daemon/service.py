@@ -1,0 +1,53 @@
+"""The gateway as a process: its signals, its sockets, and a hand-back however it ends."""
+
+import asyncio
+import contextlib
+import math
+import signal
+from pathlib import Path
+
+from coldaisle.config.errors import RunError
+from coldaisle.config.load import load_site
+from coldaisle.daemon.clock import steady_clock
+from coldaisle.daemon.control import serve_control
+from coldaisle.daemon.gateway import Gateway
+from coldaisle.daemon.hand_back import not_handed_back
+from coldaisle.daemon.state import State
+from coldaisle.daemon.status import serve_status
+from coldaisle.logs import describe
+from coldaisle.notify import notify
+
+
+async def run_gateway(
+    path: Path, active: bool, duration_s: float, listen: tuple[str, int] | None
+) -> None:
+    site, clock = load_site(path), steady_clock()
+    async with contextlib.AsyncExitStack() as opened:
+        state = opened.enter_context(State(site.state_dir))
+        gateway = Gateway(path, site, state, clock, active)
+        # The handlers stay in place, so that a second signal cannot cut a hand-back short.
+        stop, on = asyncio.Event(), asyncio.get_running_loop().add_signal_handler
+        on(signal.SIGTERM, stop.set)
+        on(signal.SIGINT, stop.set)
+        on(signal.SIGHUP, gateway.request_reload)
+        await opened.enter_async_context(serve_control(gateway, site.state_dir))
+        if listen:
+            await opened.enter_async_context(serve_status(lambda: gateway.status, clock, *listen))
+
+        running, stopping = asyncio.create_task(gateway.run()), asyncio.create_task(stop.wait())
+        await asyncio.wait(
+            (running, stopping),
+            timeout=duration_s if math.isfinite(duration_s) else None,
+            return_when=asyncio.FIRST_COMPLETED,
+        )
+        notify("STOPPING=1")
+        running.cancel()
+        stopping.cancel()
+        (ending,) = await asyncio.gather(running, return_exceptions=True)
+        left = await gateway.close()
+
+    problems = [f"the gateway failed: {describe(ending)}"] if isinstance(ending, Exception) else []
+    if left:
+        problems.append(not_handed_back(left))
+    if problems:
+        raise RunError("\n".join(problems))

@@ -1,0 +1,71 @@
+"""The state directory: what a gateway leaves for its successor, and for `release`."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+from pydantic import ValidationError
+
+from coldaisle.config.errors import RunError
+from coldaisle.config.site import Site
+from coldaisle.safety.record import Record
+
+_RECORD = "hand-back.json"
+_MEMORY = "gateway.json"
+
+
+def has_state(folder: Path) -> bool:
+    """Whether a gateway has ever kept anything here."""
+    try:
+        return (folder / _RECORD).exists() or (folder / _MEMORY).exists()
+    except OSError as error:
+        raise RunError(f"cannot look into {folder}: {error.strerror}") from None
+
+
+class State:
+    """Held by one process at a time: a second gets a RunError. Changes block on the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise RunError(f"cannot create state_dir {folder}: {error.strerror}") from None
+        with contextlib.ExitStack() as opened:
+            self.record = opened.enter_context(Record(folder / _RECORD))
+            self._memory = opened.enter_context(Record(folder / _MEMORY))
+            self._opened = opened.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._opened.close()
+
+    @property
+    def held(self) -> list[str]:
+        """The building points and agents that have not been handed back."""
+        return [key for key in self.record.entries if key.startswith(("field:", "agent:"))]
+
+    @property
+    def trips(self) -> tuple[str, ...]:
+        return tuple(self._memory.entries.get("trips", {}).get("names", ()))
+
+    def keep_trips(self, names: Iterable[str]) -> None:
+        self._memory.put("trips", {"names": list(names)})
+
+    @property
+    def site(self) -> Site | None:
+        """The site as it was last run with --active, whatever has become of its file."""
+        kept = self._memory.entries.get("site")
+        try:
+            return None if kept is None else Site.model_validate(kept)
+        except ValidationError:
+            raise RunError(
+                f"{self._memory.path} was written by another version of coldaisle: "
+                "hand back with that version, then remove the file"
+            ) from None
+
+    def keep_site(self, site: Site) -> None:
+        self._memory.put("site", site.model_dump(mode="json", exclude_defaults=True))

@@ -1,0 +1,54 @@
+"""What carries over when a running gateway changes from one site to the next."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from coldaisle.config.checks import cross_check
+from coldaisle.config.compute import ServerGroup
+from coldaisle.config.errors import InputError
+from coldaisle.config.layout import Layout
+from coldaisle.config.site import Site
+from coldaisle.loop import Loop
+
+
+def with_adopted(listed: Site, adopted: tuple[ServerGroup, ...]) -> Site:
+    """The file's site, plus each adopted server that it still adopts and does not now list."""
+    names = {server.name.lower() for server in Layout(listed).servers}
+    kept = []
+    for server in adopted:
+        name = server.names.lower()
+        for group in listed.servers:
+            adopts = group.adopt is not None and fnmatchcase(name, group.adopt.lower())
+            if adopts and group.prometheus == server.prometheus and name not in names:
+                names.add(name)
+                kept.append(group.model_copy(update={"names": server.names, "adopt": None}))
+    site = listed.model_copy(update={"servers": (*listed.servers, *kept)})
+    if mistakes := cross_check(site):
+        problems = "; ".join(f"{key}: {message}" for key, message in mistakes)
+        raise InputError(f"with the adopted servers, {problems}")
+    return site
+
+
+def inherit(new: Loop, old: Loop) -> None:
+    """Trips always carry over, and the rest of the loop's memory wherever it still applies."""
+    new.interlock.restore_trips(old.interlock.trips)
+    if _same_shape(new.layout, old.layout):
+        site, before = new.layout.site, old.layout.site
+        same_power = (site.budgets, site.gpu_types) == (before.budgets, before.gpu_types)
+        new.state = old.state if same_power else replace(old.state, interlock=new.interlock.state)
+
+
+def _same_shape(new: Layout, old: Layout) -> bool:
+    """Whether every index means what it did."""
+
+    def shape(layout: Layout) -> tuple[object, ...]:
+        return (
+            (layout.zones, layout.units, layout.budgets, layout.pools),
+            layout.site.servers,
+            layout.sensors,
+            [(actuator.key, actuator.zones, actuator.point) for actuator in layout.actuators],
+            layout.unit_zone.tolist(),
+            layout.budget_parent.tolist(),
+        )
+
+    return shape(new) == shape(old)
