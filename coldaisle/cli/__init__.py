@@ -6,6 +6,7 @@ import typer
 
 from coldaisle.cli.check import check
 from coldaisle.cli.clear import clear
+from coldaisle.cli.export import export
 from coldaisle.cli.release import release
 from coldaisle.cli.run import run
 from coldaisle.config.errors import InputError, RunError
@@ -16,6 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(export)
 
 
 @app.callback()

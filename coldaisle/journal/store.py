@@ -13,8 +13,6 @@ from contextlib import ExitStack, closing, suppress
 from enum import StrEnum
 from pathlib import Path
 
-from coldaisle.config.site import Site
-
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"cold")
 _PAGE_BYTES = 1024
@@ -53,8 +51,8 @@ class ForeignFileError(Exception):
     """The file is not a journal that this release can read."""
 
 
-def journal_path(site: Site) -> Path:
-    return site.state_dir / "journal.sqlite"
+def journal_path(state_dir: Path) -> Path:
+    return state_dir / "journal.sqlite"
 
 
 def is_journal(path: Path) -> bool:

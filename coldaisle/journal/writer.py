@@ -56,6 +56,11 @@ class Journal:
         """Why entries are being lost, if they are."""
         return self._scribe.fault
 
+    @property
+    def backlog_bytes(self) -> int:
+        """What is queued and not yet written."""
+        return self._queued_bytes - self._done_bytes
+
     def begin(self, site: Site) -> None:
         """Start a new segment. Call it whenever the loop is replaced or given a new state."""
         self._site = site
@@ -89,8 +94,7 @@ class Journal:
             orders=orders,
             plan=plan,
         )
-        events = decision.approved.events
-        if self._put(_Item(self._site, snapshot.time_s, events, number, step, checkpoint)):
+        if self._put(_Item(self._site, snapshot.time_s, decision.events, number, step, checkpoint)):
             self._checkpoint_due_s = due_s
         return decision
 
@@ -111,7 +115,7 @@ class Journal:
             return None
 
     def _put(self, item: _Item) -> bool:
-        if self._queued_bytes - self._done_bytes > MAX_QUEUED_BYTES:
+        if self.backlog_bytes > MAX_QUEUED_BYTES:
             self._scribe.fail(self._site, "the disk is too slow")
             return False
         size = size_bytes((item.step, item.checkpoint, item.events))
@@ -150,7 +154,7 @@ class _Scribe:
                 if not is_damage(error):
                     raise
                 self.close()
-                kept = set_aside(journal_path(item.site))
+                kept = set_aside(journal_path(item.site.state_dir))
                 _log.error("journal_set_aside", cause=str(error), kept_as=str(kept))
                 return self._write(item)
         except Exception as error:  # Whatever went wrong, control goes on and this is tried again.
@@ -162,12 +166,12 @@ class _Scribe:
     def fail(self, site: Site, cause: str) -> None:
         if self.fault is None:
             self.fault = self._gap_cause = cause
-            _log.error("journal_paused", path=str(journal_path(site)), cause=cause)
+            _log.error("journal_paused", path=str(journal_path(site.state_dir)), cause=cause)
 
     def recover(self, site: Site) -> None:
         if self.fault is not None:
             self.fault = None
-            _log.info("journal_resumed", path=str(journal_path(site)))
+            _log.info("journal_resumed", path=str(journal_path(site.state_dir)))
 
     def close(self) -> None:
         store, self._store = self._store, None
@@ -198,7 +202,7 @@ class _Scribe:
         return bool(has_step)
 
     def _open(self, site: Site) -> Store:
-        wanted = journal_path(site), site.journal.max_size_mb * 1e6
+        wanted = journal_path(site.state_dir), site.journal.max_size_mb * 1e6
         if self._store is None or (self._store.path, self._store.max_bytes) != wanted:
             self.close()
             self._store = Store(*wanted)

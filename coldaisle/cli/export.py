@@ -1,0 +1,64 @@
+"""`coldaisle export`."""
+
+import json
+import math
+import re
+import time
+from datetime import UTC, datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coldaisle.config.errors import InputError
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_TIME_HELP = "a time such as 2026-03-01T08:00 (UTC unless it has an offset), or 30m, 2h, 7d ago."
+
+
+class Table(StrEnum):
+    GPUS = "gpus"
+    SENSORS = "sensors"
+    ACTUATORS = "actuators"
+    SERVING = "serving"
+    EVENTS = "events"
+
+
+def export(
+    out: Annotated[Path, typer.Option(help="The file to write: F.csv or F.parquet.")],
+    journal: Annotated[Path | None, typer.Argument(help="A journal file.")] = None,
+    config: Annotated[Path | None, typer.Option(help="Use this site's journal.")] = None,
+    table: Annotated[Table, typer.Option(case_sensitive=False, help="What to write.")] = Table.GPUS,
+    since: Annotated[str | None, typer.Option(help=f"From {_TIME_HELP}")] = None,
+    until: Annotated[str | None, typer.Option(help=f"Up to {_TIME_HELP}")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Write a table of the journal as CSV or Parquet. The daemon may be running."""
+    from coldaisle.config.load import state_dir_of
+    from coldaisle.journal.export import export_table
+    from coldaisle.journal.store import journal_path
+    from coldaisle.logs import configure_logging
+
+    configure_logging(as_json)
+    if config and not journal:
+        journal = journal_path(state_dir_of(config))
+    elif config or not journal:
+        raise InputError("give either a JOURNAL file or --config")
+    since_s = _time_s("--since", since) if since else -math.inf
+    until_s = _time_s("--until", until) if until else math.inf
+    if since_s > until_s:
+        raise InputError("--since is later than --until")
+    rows = export_table(journal, table, out, since_s, until_s)
+    result = {"out": str(out), "table": table, "rows": rows}
+    print(json.dumps(result) if as_json else f"Wrote {rows:,} rows of {table} to {out}")
+
+
+def _time_s(flag: str, text: str) -> float:
+    if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])(?: ago)?", text.strip().lower()):
+        return time.time() - float(ago[1]) * _SECONDS[ago[2]]
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        raise InputError(f"{flag} {text!r}: give {_TIME_HELP}") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

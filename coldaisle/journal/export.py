@@ -1,0 +1,199 @@
+"""A journal's tables as CSV or Parquet, in batches, so that memory does not grow with its size."""
+
+import itertools
+import math
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from coldaisle.config.arrays import Floats, Texts
+from coldaisle.config.errors import InputError, RunError
+from coldaisle.config.layout import Layout
+from coldaisle.journal.reader import Step, read_events, read_steps
+from coldaisle.models.commands import Why
+from coldaisle.models.snapshot import Holder, Quality
+from coldaisle.safety.verdict import Verdict
+
+_BATCH_ROWS = 50_000
+_BATCH_STEPS = 1000
+_CODES = {"quality": Quality, "holder": Holder, "why": Why, "verdict": Verdict}
+_FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
+
+Columns = dict[str, Any]
+
+
+def export_table(
+    journal: Path, table: str, out: Path, since_s: float = -math.inf, until_s: float = math.inf
+) -> int:
+    """Returns the number of rows. `out` is replaced only by a whole file."""
+    write = {".csv": _write_csv, ".parquet": _write_parquet}.get(out.suffix.lower())
+    if write is None:
+        raise InputError(f"--out {out}: the name should end in .csv or .parquet")
+    if out.resolve() == journal.resolve():
+        raise InputError(f"--out {out} is the journal itself")
+    if table == "events":
+        frames = _event_frames(journal, since_s, until_s)
+    else:
+        frames = _step_frames(read_steps(journal, since_s, until_s), _TABLES[table])
+    first = next(frames, None)
+    if first is None:
+        span = " between --since and --until" if (since_s, until_s) != (-math.inf, math.inf) else ""
+        raise InputError(f"{journal} holds no {table}{span}")
+    if not out.parent.is_dir():
+        raise InputError(f"--out {out}: there is no folder {out.parent}")
+    try:
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as folder:
+            draft = Path(folder) / "draft"
+            rows = write(itertools.chain([first], frames), draft)
+            draft.replace(out)
+    except (OSError, pl.exceptions.PolarsError) as error:
+        raise RunError(f"{out} could not be written: {error}") from error
+    return rows
+
+
+def _write_csv(frames: Iterable[pl.DataFrame], path: Path) -> int:
+    rows = 0
+    with path.open("wb") as file:
+        for frame in frames:
+            # A leading apostrophe keeps a spreadsheet from running a name or a message.
+            inert = frame.with_columns(pl.col(pl.String).str.replace(_FORMULA_START, "'${1}"))
+            inert.write_csv(file, include_header=not rows, datetime_format="%FT%T%.3fZ")
+            rows += len(frame)
+    return rows
+
+
+def _write_parquet(frames: Iterable[pl.DataFrame], path: Path) -> int:
+    """Polars cannot append to a Parquet file, but it can stream parts into one."""
+    rows, parts = 0, []
+    for frame in frames:
+        parts.append(path.with_name(f"part-{rows}"))
+        frame.write_parquet(parts[-1], compression="lz4")
+        rows += len(frame)
+    pl.scan_parquet(parts, glob=False, hive_partitioning=False).sink_parquet(path)
+    return rows
+
+
+def _event_frames(journal: Path, since_s: float, until_s: float) -> Iterator[pl.DataFrame]:
+    events = read_events(journal, since_s, until_s)
+    rows = ({"timestamp": time_s} | asdict(event) for time_s, event in events)
+    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+        yield _readable(pl.DataFrame(batch))
+
+
+def _step_frames(steps: Iterator[Step], table: Callable[[Step], Columns]) -> Iterator[pl.DataFrame]:
+    while True:
+        batch, rows = [], 0
+        for step in itertools.islice(steps, _BATCH_STEPS):
+            columns = table(step)
+            count = len(columns["age_s"])
+            batch.append({"timestamp": np.full(count, step.snapshot.time_s)} | columns)
+            if (rows := rows + count) >= _BATCH_ROWS:
+                break
+        if not batch:
+            return
+        if rows:
+            yield _readable(
+                pl.DataFrame({k: np.concatenate([b[k] for b in batch]) for k in batch[0]})
+            )
+
+
+def _readable(frame: pl.DataFrame) -> pl.DataFrame:
+    """Times as times, codes as words, and NaN or an infinite age as an empty cell."""
+    words = []
+    for column in _CODES.keys() & set(frame.columns):
+        names = {code.value: code.name.lower() for code in _CODES[column]}
+        words.append(pl.col(column).replace_strict(names, default=pl.col(column).cast(pl.String)))
+    time = (pl.col("timestamp") * 1e3).round().cast(pl.Int64).cast(pl.Datetime("ms", "UTC"))
+    floats = pl.col(pl.Float64)
+    return frame.with_columns(time, *words).with_columns(pl.when(floats.is_finite()).then(floats))
+
+
+def _gpus(step: Step) -> Columns:
+    gpus, quality = step.snapshot.gpus, step.recorded["gpu_quality"]
+    proposal, approved = step.recorded["proposal"], step.recorded["approved"]
+    measured = ("temp_c", "memory_c", "margin_k", "power_w", "clock_mhz", "utilisation")
+    limits = ("throttling", "cap_w", "enforced_cap_w", "found_cap_w", "ceiling_mhz")
+    gpu, server = _gpu_names(step.layout)
+    return (
+        {"gpu": gpu, "server": server, "uuid": gpus.uuid}
+        | {name: _unless_stale(getattr(gpus, name), quality) for name in measured + limits}
+        | {
+            "age_s": gpus.age_s,
+            "quality": quality,
+            "holder": gpus.holder,
+            "proposed_cap_w": proposal["cap_w"],
+            "proposed_clock_mhz": proposal["clock_mhz"],
+            "why": proposal["why"],
+            "approved_cap_w": approved["cap_w"],
+            "approved_clock_mhz": approved["clock_mhz"],
+            "share_w": approved["share_w"],
+            "released": approved["gpu_release"],
+            "verdict": approved["gpu_verdict"],
+        }
+    )
+
+
+def _sensors(step: Step) -> Columns:
+    sensors, quality = step.snapshot.sensors, step.recorded["sensor_quality"]
+    return {
+        "sensor": _texts(sensor.key for sensor in step.layout.sensors),
+        "role": _texts(sensor.role for sensor in step.layout.sensors),
+        "value": _unless_stale(sensors.value, quality),
+        "age_s": sensors.age_s,
+        "quality": quality,
+    }
+
+
+def _actuators(step: Step) -> Columns:
+    actuators, quality = step.snapshot.actuators, step.recorded["actuator_quality"]
+    proposal, approved = step.recorded["proposal"], step.recorded["approved"]
+    return {
+        "actuator": _texts(actuator.key for actuator in step.layout.actuators),
+        "value": _unless_stale(actuators.value, quality),
+        "age_s": actuators.age_s,
+        "quality": quality,
+        "holder": actuators.holder,
+        "writes_last_day": actuators.writes_last_day,
+        "proposed": proposal["setting"],
+        "reason": _texts(proposal["setting_reason"]),
+        "approved": approved["setting"],
+        "released": approved["release"],
+        "verdict": approved["setting_verdict"],
+    }
+
+
+def _serving(step: Step) -> Columns:
+    serving, quality = step.snapshot.serving, step.recorded["serving_quality"]
+    totals = ("running", "waiting", "prompt_tokens", "output_tokens")
+    numbers = {name: getattr(serving, name) for name in totals}
+    for latency in ("ttft", "tpot"):
+        numbers |= {f"{latency}_{k}": v for k, v in vars(getattr(serving, latency)).items()}
+    return (
+        {"instance": _texts(instance.name for instance in step.layout.instances)}
+        | {name: _unless_stale(values, quality) for name, values in numbers.items()}
+        | {"age_s": serving.age_s, "quality": quality}
+    )
+
+
+_TABLES = {"gpus": _gpus, "sensors": _sensors, "actuators": _actuators, "serving": _serving}
+
+
+def _unless_stale(values: Floats, quality: Any) -> Floats:
+    """A driver's repeat of a value long gone would hide the gap."""
+    return np.where(quality == Quality.STALE, np.nan, values)
+
+
+def _texts(texts: Iterable[str]) -> Texts:
+    return np.array(list(texts), str)
+
+
+@lru_cache(maxsize=1)
+def _gpu_names(layout: Layout) -> tuple[Texts, Texts]:
+    slots = [(server.name, i) for server in layout.servers for i in range(server.group.gpus)]
+    return _texts(f"{name}/{i}" for name, i in slots), _texts(name for name, _ in slots)
