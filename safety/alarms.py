@@ -1,0 +1,115 @@
+"""Turns standing conditions into events: one when a condition starts, and one when it ends."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+import numpy as np
+
+from coldaisle.config.arrays import Codes
+from coldaisle.config.layout import Layout
+from coldaisle.models.commands import Event
+from coldaisle.models.snapshot import Holder, Quality
+
+
+class Alarm(IntEnum):
+    """The first six are the codes of `Quality`."""
+
+    NONE = 0
+    MISSING = 1
+    FAULT = 2
+    STALE = 3
+    FROZEN = 4
+    IMPLAUSIBLE = 5
+    OTHER_WRITER = 6
+    UNWRITABLE = 7
+    REFUSED = 8
+    GUARD = 9
+    CEILING_IGNORED = 10
+    WRITE_BUDGET = 11
+    UNATTENDED = 12
+    DEW_POINT = 13
+    BUDGET_EXCEEDED = 14
+    BUDGET_LIMITED = 15
+
+
+_Level = Literal["warning", "error"]
+_NEWS: dict[int, tuple[_Level, str, str]] = {
+    Alarm.MISSING: ("warning", "untrusted_reading", "no reading"),
+    Alarm.FAULT: ("warning", "untrusted_reading", "the device reports a fault, or is offline"),
+    Alarm.STALE: ("warning", "untrusted_reading", "the reading is stale"),
+    Alarm.FROZEN: ("warning", "untrusted_reading", "the reading is frozen"),
+    Alarm.IMPLAUSIBLE: ("warning", "untrusted_reading", "the reading is implausible"),
+    Alarm.OTHER_WRITER: ("warning", "other_writer", "set by an operator or another program"),
+    Alarm.UNWRITABLE: ("warning", "unwritable", "there is no route for a write"),
+    Alarm.REFUSED: ("error", "write_refused", "the last write did not read back"),
+    Alarm.GUARD: ("error", "thermal_guard", "cap cut: the margin reached limits.gpu_guard_k"),
+    Alarm.CEILING_IGNORED: ("error", "ceiling_ignored", "runs faster than its clock ceiling"),
+    Alarm.WRITE_BUDGET: ("warning", "write_budget", "writes_per_day are spent: safety moves only"),
+    Alarm.UNATTENDED: ("warning", "heartbeat_unproven", "its heartbeat does not read as armed"),
+    Alarm.DEW_POINT: ("error", "dew_point", "handed back: no allowed value clears the dew point"),
+    Alarm.BUDGET_EXCEEDED: ("error", "over_budget", "the meter reads over the limit"),
+    Alarm.BUDGET_LIMITED: ("warning", "budget_limited", "the BMS signals a lower limit"),
+}
+_OF_HOLDER = np.zeros(256, np.uint8)
+_OF_HOLDER[[Holder.OTHER, Holder.UNWRITABLE, Holder.REFUSED]] = (
+    Alarm.OTHER_WRITER,
+    Alarm.UNWRITABLE,
+    Alarm.REFUSED,
+)
+
+
+@dataclass(frozen=True)
+class Alarms:
+    gpus: Codes
+    sensors: Codes
+    actuators: Codes
+    budgets: Codes
+
+
+def quiet(layout: Layout) -> Alarms:
+    counts = layout.gpu_count, len(layout.sensors), len(layout.actuators), len(layout.budgets)
+    return Alarms(*(np.zeros(count, np.uint8) for count in counts))
+
+
+def of_device(quality: Codes, holder: Codes) -> Codes:
+    return np.where(quality, quality, _OF_HOLDER[holder])
+
+
+def without_missing(alarms: Alarms) -> Alarms:
+    """For start-up, when nothing has been read yet."""
+    return Alarms(
+        *(np.where(codes == Quality.MISSING, 0, codes) for codes in vars(alarms).values())
+    )
+
+
+def report(layout: Layout, before: Alarms, now: Alarms, events: list[Event]) -> None:
+    subjects: Sequence[tuple[Codes, Codes, Callable[[int], str]]] = (
+        (before.sensors, now.sensors, lambda i: layout.sensors[i].key),
+        (before.actuators, now.actuators, lambda i: layout.actuators[i].key),
+        (before.budgets, now.budgets, lambda i: f"budgets.{layout.budgets[i]}"),
+    )
+    for old, new, subject_of in subjects:
+        events += (_event(subject_of(i), "", old[i], new[i]) for i in _changed(old, new))
+
+    alike: dict[tuple[int, int, int], list[str]] = defaultdict(list)
+    for i in _changed(before.gpus, now.gpus):
+        server = layout.gpu_server[i]
+        index = i - layout.servers[server].slots.start
+        alike[server, before.gpus[i], now.gpus[i]].append(str(index))
+    for (server, was, code), indices in alike.items():
+        events.append(_event(layout.servers[server].name, f"GPU {', '.join(indices)}: ", was, code))
+
+
+def _changed(before: Codes, now: Codes) -> list[int]:
+    return [] if before.tobytes() == now.tobytes() else np.flatnonzero(before != now).tolist()
+
+
+def _event(subject: str, prefix: str, was: int, code: int) -> Event:
+    if code:
+        level, kind, message = _NEWS[code]
+        return Event(level, kind, subject, prefix + message)
+    _, kind, message = _NEWS[was]
+    return Event("info", f"{kind}_ended", subject, f"{prefix}no longer so: {message}")

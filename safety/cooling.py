@@ -1,0 +1,257 @@
+"""The rules for setpoints and fans.
+
+They work in *risk*: a setpoint as it is and a fan speed negated, so that higher is always hotter.
+Every move starts from the value read back, and only read-backs spend the slew allowance. So an
+approval that is never carried out, as in shadow mode, leaves no trace.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Codes, Floats
+from coldaisle.config.layout import Layout
+from coldaisle.config.wiring import Actuator, Role
+from coldaisle.models.snapshot import Holder
+from coldaisle.safety.points import ABSENT, Points, Wiring
+from coldaisle.safety.verdict import Verdict
+from coldaisle.safety.zones import Stance, ZoneStatus
+
+_BURST_K = 1.0
+_QUARTER_HOUR_K = 5.0
+"""ASHRAE's limit for any 15 minutes, beside the zone's hourly one."""
+_PEER_SPREAD_K = 1.0
+_EPSILON = 1e-6
+_HELD = Holder.OURS, Holder.REFUSED
+_STANCE_VERDICT = {
+    Stance.HOLD: Verdict.HOLD,
+    Stance.FAIL_SAFE: Verdict.FAIL_SAFE,
+    Stance.TRIP: Verdict.TRIP,
+}
+_HOLDER_VERDICT: dict[int, Verdict] = {
+    Holder.OTHER: Verdict.OTHER_WRITER,
+    Holder.UNWRITABLE: Verdict.UNWRITABLE,
+    Holder.REFUSED: Verdict.REFUSED,
+}
+
+
+@dataclass(frozen=True)
+class CoolingState:
+    risk: tuple[float, ...]
+    """Each actuator as last read back."""
+    allowance: tuple[float, ...]
+    """How far it may rise now."""
+
+
+@dataclass(frozen=True)
+class CoolingWrites:
+    setting: Floats
+    release: Bools
+    verdict: Codes
+    heartbeat: Bools
+
+
+@dataclass(slots=True)
+class _Case:
+    """All that bears on one actuator at one step."""
+
+    risk: float
+    readable: bool
+    holder: int
+    allowance: float
+    writes_left: bool
+    stance: Stance = Stance.FREE
+    permitted: bool = True
+    attended: bool = False
+    peer_limit: float = math.inf
+    dew_floor: float = -math.inf
+
+
+class _Lever:
+    def __init__(self, layout: Layout, wiring: Wiring, actuator: Actuator) -> None:
+        self.actuator = actuator
+        self.sign = -actuator.safe_direction
+        self.is_setpoint = actuator.lever == "setpoint"
+        self.armed = wiring.one(Role.HEARTBEAT_ARMED, actuator.unit)
+        self.running = wiring.one(Role.RUNNING, actuator.unit)
+        on_return = layout.site.units[layout.units[actuator.unit]].controls == "return"
+        self.supply = wiring.one(Role.SUPPLY, actuator.unit) if on_return else ABSENT
+
+        self._step = actuator.step
+        low, high = sorted((self.sign * actuator.low, self.sign * actuator.high))
+        self._low, self._high = -self._down(-low), self._down(high)
+        if self._low > self._high:  # No multiple of the step lies within the bounds.
+            self._low = self._high = low
+        self._safe = self._within(self.sign * actuator.safe)
+        self._unattended = self._within(self.sign * actuator.unattended)
+
+        # A window allows one burst on top of the steady rate, so the rate leaves room for it.
+        slew = actuator.slew_per_s
+        self.burst = self._down(max(self._step, _BURST_K if self.is_setpoint else slew * 60))
+        windows = (slew * 3600, 3600), (_QUARTER_HOUR_K, 900)
+        steady = min(max(limit - self.burst, limit / 2) / span_s for limit, span_s in windows)
+        self.refill_per_s = steady if self.is_setpoint else slew
+
+    def decide(self, case: _Case, wanted: float, hand_back: bool) -> tuple[float, bool, Verdict]:
+        """The risk to write (NaN for none), whether to hand back instead, and why."""
+        furthest = self._high if case.attended else self._unattended
+        if not self.actuator.enabled:
+            return math.nan, True, Verdict.DISABLED
+        if not case.permitted:
+            return math.nan, True, Verdict.NOT_PERMITTED
+        if hand_back and case.stance < Stance.TRIP:
+            return math.nan, True, Verdict.HANDED_BACK
+        if case.dew_floor > furthest + _EPSILON:  # No value is both dry and safe to leave.
+            return math.nan, True, Verdict.DEW_POINT
+        if case.holder == Holder.OTHER and case.stance < Stance.TRIP:
+            return math.nan, False, Verdict.OTHER_WRITER
+        if math.isnan(case.risk):
+            return math.nan, False, Verdict.NO_READ_BACK
+
+        target, verdict = self._paced(case, wanted)
+        if target != case.risk or case.holder in _HELD or case.stance >= Stance.FAIL_SAFE:
+            target, verdict = self._capped(case, target, verdict, furthest)
+            target, verdict = self._floored(case, target, verdict)
+        in_force = abs(target - case.risk) < self._step / 2
+        return math.nan if in_force else target, False, verdict
+
+    def _paced(self, case: _Case, wanted: float) -> tuple[float, Verdict]:
+        """The proposal, as far as it may go for now. A move toward safety is never delayed."""
+        if not case.readable:
+            return case.risk, Verdict.NO_READ_BACK
+        if math.isnan(wanted):
+            return case.risk, _STANCE_VERDICT.get(case.stance, Verdict.NOT_PROPOSED)
+        target = self._within(wanted + self._step / 2 - 2 * _EPSILON)
+        verdict = _HOLDER_VERDICT.get(case.holder, Verdict.APPROVED)
+        if abs(target - wanted) > self._step / 2 + _EPSILON:
+            verdict = Verdict.BOUND
+        start = self._down(case.risk + self._step / 2)
+        if target <= start:
+            return target, verdict
+        if case.stance > Stance.FREE:
+            return case.risk, _STANCE_VERDICT[case.stance]
+        if not case.writes_left:
+            return case.risk, Verdict.WRITE_BUDGET
+        if target - start <= case.allowance + _EPSILON:
+            return target, verdict
+        # A long move waits for whole bursts, since every write wears the unit's flash.
+        return (start + self.burst if case.allowance >= self.burst else case.risk), Verdict.SLEW
+
+    def _capped(
+        self, case: _Case, target: float, verdict: Verdict, furthest: float
+    ) -> tuple[float, Verdict]:
+        limits = [(self._high, Verdict.BOUND), (furthest, Verdict.UNATTENDED)]
+        if case.peer_limit < math.inf:
+            limits.append((self._within(case.peer_limit), Verdict.PEER))
+        if case.stance >= Stance.FAIL_SAFE:
+            limits.append((self._safe, _STANCE_VERDICT[case.stance]))
+        if not case.readable:
+            limits.append((self._safe, Verdict.NO_READ_BACK))
+        limit, why = min(limits)
+        return (limit, why) if target > limit else (target, verdict)
+
+    def _floored(self, case: _Case, target: float, verdict: Verdict) -> tuple[float, Verdict]:
+        floor, why = self._low, Verdict.BOUND
+        if case.dew_floor > floor:
+            floor, why = -self._down(-case.dew_floor), Verdict.DEW_POINT
+        # A value that the building chose for itself is not ours to raise.
+        if case.holder not in _HELD and target <= case.risk:
+            floor = min(floor, case.risk)
+        return (floor, why) if target < floor else (target, verdict)
+
+    def dew_floor(self, case: _Case, floor_c: float, points: Points) -> float:
+        if math.isnan(floor_c):
+            return min(self._safe, case.risk)
+        # A return-air setpoint says little of the supply, so that is judged as measured.
+        if points.sensor[self.supply] < floor_c:
+            return max(floor_c, min(self._down(self._unattended), self._nearest(case.risk)))
+        return floor_c
+
+    def _nearest(self, risk: float) -> float:
+        return risk if math.isnan(risk) else self._down(risk + self._step / 2)
+
+    def _down(self, risk: float) -> float:
+        return math.floor(risk / self._step + _EPSILON) * self._step
+
+    def _within(self, risk: float) -> float:
+        return max(self._low, self._down(min(max(risk, self._low), self._high)))
+
+
+class Cooling:
+    def __init__(self, layout: Layout, wiring: Wiring) -> None:
+        self._levers = [_Lever(layout, wiring, actuator) for actuator in layout.actuators]
+        self._unit_count = len(layout.units)
+
+    def start(self) -> CoolingState:
+        return CoolingState((math.nan,) * len(self._levers), tuple(v.burst for v in self._levers))
+
+    def review(
+        self,
+        state: CoolingState,
+        points: Points,
+        dt_s: float,
+        zones: list[ZoneStatus],
+        wanted: Floats,
+        hand_back: bool,
+    ) -> tuple[CoolingState, CoolingWrites]:
+        cases = [self._case(i, state, points, dt_s, zones) for i in range(len(self._levers))]
+        self._keep_peers_together(cases, points)
+        setting, release, verdicts = [], [], []
+        heartbeat = [False] * self._unit_count
+        for lever, case, value in zip(self._levers, cases, wanted.tolist(), strict=True):
+            risk, let_go, verdict = lever.decide(case, lever.sign * value, hand_back)
+            setting.append(lever.sign * risk)
+            release.append(let_go)
+            verdicts.append(verdict)
+            heartbeat[lever.actuator.unit] |= not let_go
+        return (
+            CoolingState(tuple(c.risk for c in cases), tuple(c.allowance for c in cases)),
+            CoolingWrites(
+                np.array(setting, float),
+                np.array(release, bool),
+                np.array(verdicts, np.uint8),
+                np.array(heartbeat, bool),
+            ),
+        )
+
+    def _case(
+        self, i: int, state: CoolingState, points: Points, dt_s: float, zones: list[ZoneStatus]
+    ) -> _Case:
+        lever, before = self._levers[i], state.risk[i]
+        risk = lever.sign * points.setting[i]
+        readable = not math.isnan(risk)
+        allowance = min(lever.burst, state.allowance[i] + lever.refill_per_s * dt_s)
+        case = _Case(
+            risk if readable else before,
+            readable,
+            points.holder[i],
+            allowance - (risk - before if risk > before else 0.0),
+            points.writes_last_day[i] < lever.actuator.writes_per_day,
+            attended=points.sensor[lever.armed] == 1,
+        )
+        for index in lever.actuator.zones:
+            zone = zones[index]
+            case.stance = max(case.stance, zone.cooling)
+            case.permitted &= zone.permitted
+            case.attended &= zone.watched
+            if lever.is_setpoint:
+                case.dew_floor = max(
+                    case.dew_floor, lever.dew_floor(case, zone.dew_floor_c, points)
+                )
+        return case
+
+    def _keep_peers_together(self, cases: list[_Case], points: Points) -> None:
+        """A unit stuck at a cold setpoint would take the whole load from warmer neighbours."""
+        limits: dict[int, float] = {}
+        setpoints = [(v, c) for v, c in zip(self._levers, cases, strict=True) if v.is_setpoint]
+        for lever, case in setpoints:
+            follows = case.readable and case.writes_left and case.holder not in _HOLDER_VERDICT
+            if follows or points.sensor[lever.running] == 0:
+                continue
+            stuck_c = lever.actuator.safe if math.isnan(case.risk) else case.risk
+            for zone in lever.actuator.zones:
+                limits[zone] = min(limits.get(zone, math.inf), stuck_c + _PEER_SPREAD_K)
+        if limits:
+            for lever, case in setpoints:
+                case.peer_limit = min(limits.get(zone, math.inf) for zone in lever.actuator.zones)

@@ -1,0 +1,156 @@
+"""The rules for each GPU's cap and clock ceiling, short of the power budgets.
+
+A cap at the limit that was found, or a ceiling at the top clock, stands for none.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Codes, Floats, missing
+from coldaisle.config.layout import Layout
+from coldaisle.models.snapshot import GpuReadings, Holder
+from coldaisle.safety.verdict import Verdict
+
+_HOLD_OFF_S = 10.0
+"""After a fault a server stays held for as long as the fault lasted, up to this."""
+_GUARD_CUT = 0.85
+_GUARD_SETTLE_S = 4.0
+"""Only a sample taken this long after a cut can call for another."""
+_FRESH_S = 5.0
+_CEILING_SETTLE_S = 10.0
+
+
+@dataclass(frozen=True)
+class GpuState:
+    cap_w: Floats
+    """As last approved."""
+    clock_mhz: Floats
+    """The same, before it was snapped to a step."""
+    hold_s: Floats
+    """How much longer it stays in fail-safe once its readings are back."""
+    cut_s: Floats
+    """When the guard last cut its cap."""
+    racing_s: Floats
+    """When it was first sampled above its clock ceiling, else NaN."""
+
+
+@dataclass(frozen=True)
+class GpuLimits:
+    state: GpuState
+    top_w: Floats
+    """The cap that was found."""
+    letting_go: Bools
+    """Its cap is not wanted for any reason but a budget."""
+    verdict: Codes
+
+
+class GpuRules:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._limits = layout.site.limits
+        self._no_cap, self._no_clock = ~layout.gpu_cap_enabled, ~layout.gpu_clock_enabled
+
+    def start(self) -> GpuState:
+        layout, count = self._layout, self._layout.gpu_count
+        never = np.full(count, -np.inf)
+        return GpuState(
+            layout.gpu_max_w, layout.gpu_max_mhz, np.zeros(count), never, missing(count)
+        )
+
+    def limit(
+        self,
+        state: GpuState,
+        gpus: GpuReadings,
+        proposed: tuple[Floats, Floats],
+        imposed: Codes,
+        now_s: float,
+        dt_s: float,
+    ) -> GpuLimits:
+        """`imposed` is what each GPU's zone demands: a trip, fail-safe, a hand-back or nothing."""
+        layout, (wanted_w, wanted_mhz) = self._layout, proposed
+        top_w = np.maximum(np.fmin(gpus.found_cap_w, layout.gpu_max_w), layout.gpu_min_w)
+        hold_s, held = self._fail_safe(state, gpus, imposed, dt_s)
+        last_w, last_mhz = self._in_force(state, gpus, held)
+        hot = self._margin_k(gpus) <= self._limits.gpu_guard_k
+
+        verdict = np.zeros(layout.gpu_count, np.uint8)
+        verdict[np.isnan(wanted_w) & np.isnan(wanted_mhz)] = Verdict.NOT_PROPOSED
+        cap_w = np.where(np.isnan(wanted_w), last_w, wanted_w)
+        clock_mhz = np.where(np.isnan(wanted_mhz), last_mhz, wanted_mhz)
+        verdict[(cap_w < layout.gpu_min_w) | (clock_mhz < layout.gpu_min_mhz)] = Verdict.BOUND
+        cap_w, clock_mhz = np.minimum(cap_w, top_w), np.minimum(clock_mhz, layout.gpu_max_mhz)
+
+        rise_s = np.where(held | hot, 0.0, dt_s)
+        most_w = last_w + self._limits.cap_rise_w_per_s * rise_s
+        most_mhz = last_mhz + self._limits.clock_rise_mhz_per_s * rise_s
+        verdict[(cap_w > most_w) | (clock_mhz > most_mhz)] = Verdict.SLEW
+        verdict[held] = Verdict.FAIL_SAFE
+        cap_w, clock_mhz = np.minimum(cap_w, most_w), np.minimum(clock_mhz, most_mhz)
+
+        letting_go, cut_s = self._no_cap, state.cut_s
+        other = gpus.holder == Holder.OTHER
+        if imposed.any() or other.any():
+            verdict[other] = Verdict.OTHER_WRITER
+            verdict = np.where(imposed, imposed, verdict)
+            released = (imposed >= Verdict.NOT_PERMITTED) & ~hot
+            letting_go = letting_go | released | (other & ~hot & (imposed != Verdict.TRIP))
+            clock_mhz = np.where(released, layout.gpu_max_mhz, clock_mhz)
+        if hot.any():
+            # From the draw in the same sample, so that old data cannot ratchet the cap down.
+            cut = hot & (now_s - gpus.age_s >= cut_s + _GUARD_SETTLE_S)
+            draw_w = np.fmin(np.fmin(gpus.power_w, gpus.cap_w), top_w)
+            cap_w = np.where(cut, np.minimum(cap_w, _GUARD_CUT * draw_w), cap_w)
+            cut_s = np.where(cut, now_s, cut_s)
+            verdict[hot] = Verdict.GUARD
+
+        cap_w = np.where(letting_go, top_w, np.maximum(cap_w, layout.gpu_min_w))
+        clock_mhz = np.maximum(clock_mhz, layout.gpu_min_mhz)
+        after = GpuState(cap_w, clock_mhz, hold_s, cut_s, self._racing_s(state, gpus, now_s))
+        return GpuLimits(after, top_w, letting_go, verdict)
+
+    def ceiling_mhz(self, state: GpuState) -> Floats:
+        """Down to a step that the GPU has, and NaN for no ceiling."""
+        layout = self._layout
+        steps = np.floor((state.clock_mhz - layout.gpu_min_mhz) / layout.gpu_step_mhz + 1e-6)
+        none = self._no_clock | (state.clock_mhz >= layout.gpu_max_mhz)
+        return np.where(none, np.nan, layout.gpu_min_mhz + steps * layout.gpu_step_mhz)
+
+    @staticmethod
+    def ignores_ceiling(state: GpuState, gpus: GpuReadings, now_s: float) -> Bools:
+        return now_s - gpus.age_s - state.racing_s >= _CEILING_SETTLE_S
+
+    def _fail_safe(
+        self, state: GpuState, gpus: GpuReadings, imposed: Codes, dt_s: float
+    ) -> tuple[Floats, Bools]:
+        """GPUs of one server share its air, so one that cannot be seen holds them all."""
+        if not (gpus.quality.any() or imposed.any() or state.hold_s.any()):
+            return state.hold_s, np.zeros(len(imposed), bool)
+        server = self._layout.gpu_server
+        faulty = (np.bincount(server, gpus.quality) > 0)[server]
+        faulty |= (imposed == Verdict.TRIP) | (imposed == Verdict.FAIL_SAFE)
+        hold_s = np.clip(state.hold_s + np.where(faulty, dt_s, -dt_s), 0.0, _HOLD_OFF_S)
+        return hold_s, faulty | (hold_s > 0)
+
+    def _in_force(self, state: GpuState, gpus: GpuReadings, held: Bools) -> tuple[Floats, Floats]:
+        """Where a move starts: the last approval, or a lower read-back where that is the newer."""
+        untouched = gpus.applied_sequence < 0
+        if not (untouched.any() or held.any()):
+            return state.cap_w, state.clock_mhz
+        newer = untouched | (held & (gpus.age_s <= _FRESH_S))
+        return (
+            np.where(newer, np.fmin(state.cap_w, gpus.cap_w), state.cap_w),
+            np.where(untouched, np.fmin(state.clock_mhz, gpus.ceiling_mhz), state.clock_mhz),
+        )
+
+    def _margin_k(self, gpus: GpuReadings) -> Floats:
+        layout = self._layout
+        core_k = np.where(
+            np.isnan(gpus.margin_k), layout.gpu_throttle_c - gpus.temp_c, gpus.margin_k
+        )
+        return np.fmin(core_k, layout.gpu_memory_limit_c - gpus.memory_c)
+
+    def _racing_s(self, state: GpuState, gpus: GpuReadings, now_s: float) -> Floats:
+        """A ceiling has no getter. Only a clock seen above it shows that it is not in force."""
+        racing = gpus.clock_mhz > gpus.ceiling_mhz + self._layout.gpu_step_mhz
+        return np.where(racing, np.fmin(state.racing_s, now_s - gpus.age_s), np.nan)

@@ -1,0 +1,222 @@
+"""The interlock: the one way from a proposal to a write.
+
+It judges by screened measurements and the site file alone. The rules themselves are in `trips`,
+`zones`, `cooling`, `gpus` and `ledger`, and run in that order.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from coldaisle.config.arrays import Codes, Floats, missing
+from coldaisle.config.layout import Layout
+from coldaisle.config.wiring import Role
+from coldaisle.models.commands import Event, Orders, Proposal
+from coldaisle.models.snapshot import Snapshot
+from coldaisle.safety import alarms
+from coldaisle.safety.alarms import Alarm, Alarms
+from coldaisle.safety.approved import _SEAL, Approved
+from coldaisle.safety.budget import TOLERANCE_W, PowerTree
+from coldaisle.safety.cooling import Cooling, CoolingState, CoolingWrites
+from coldaisle.safety.gpus import GpuLimits, GpuRules, GpuState
+from coldaisle.safety.ledger import Accounts, Ledger
+from coldaisle.safety.points import Wiring, points_of
+from coldaisle.safety.trips import Trips, TripState
+from coldaisle.safety.verdict import Verdict
+from coldaisle.safety.zones import GRACE_S, Stance, ZoneState, ZoneStatus, ZoneWatch
+
+_GUARD_ALARM_S = 60.0
+"""Cuts closer together than this are reported as one."""
+_NO_ORDERS = Orders()
+
+
+@dataclass(frozen=True)
+class InterlockState:
+    sequence: int
+    """Of the next approval."""
+    started_s: float
+    time_s: float
+    trips: TripState
+    zones: tuple[ZoneState, ...]
+    cooling: CoolingState
+    gpus: GpuState
+    limit_w: Floats
+    accounts: Accounts | None
+    """None while every budget carries its GPUs flat out."""
+    alarms: Alarms
+
+
+class Interlock:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        wiring = Wiring(layout)
+        self._trips = Trips(layout, wiring)
+        self._zones = [ZoneWatch(layout, wiring, zone) for zone in range(len(layout.zones))]
+        self._cooling = Cooling(layout, wiring)
+        self._gpus = GpuRules(layout)
+        self._tree = PowerTree(layout)
+        self._ledger = Ledger(layout, self._tree)
+        self._no_levers = ~(layout.gpu_cap_enabled | layout.gpu_clock_enabled)
+        self._writes_per_day = np.array([a.writes_per_day for a in layout.actuators])
+        self.state = InterlockState(
+            sequence=0,
+            started_s=math.nan,
+            time_s=math.nan,
+            trips=self._trips.start(),
+            zones=(ZoneState(),) * len(layout.zones),
+            cooling=self._cooling.start(),
+            gpus=self._gpus.start(),
+            limit_w=layout.budget_limit_w,
+            accounts=None,
+            alarms=alarms.quiet(layout),
+        )
+
+    @property
+    def trips(self) -> tuple[str, ...]:
+        """The names of the latched trips, such as "zones.a.leak"."""
+        return self.state.trips.latched
+
+    def restore_trips(self, names: Iterable[str]) -> None:
+        """Latch these again after a restart. A name that this site no longer has is dropped."""
+        self.state = replace(self.state, trips=self._trips.restore(self.state.trips, names))
+
+    def available_w(self, screened: Snapshot) -> Floats:
+        """For each budget, the watts that all the GPUs beneath it may share. Changes nothing."""
+        limit_w = self._tree.limit_w(screened, self.state.limit_w)
+        return self._tree.room(screened, limit_w, self._tree.meter_w(screened)).now_w
+
+    def review(
+        self, screened: Snapshot, proposal: Proposal, orders: Orders = _NO_ORDERS
+    ) -> Approved:
+        layout, state, now_s = self._layout, self.state, screened.time_s
+        control, hand_back = layout.site.control, bool(proposal.hand_back)
+        dt_s = max(now_s - state.time_s, 0.0) if state.sequence else control.period_s
+        events: list[Event] = []
+
+        points = points_of(screened)
+        trips, tripped = self._trips.update(state.trips, points, orders.clear_trips, events)
+        watched = [
+            watch.update(before, points, dt_s, tripped, events)
+            for watch, before in zip(self._zones, state.zones, strict=True)
+        ]
+        zones = [status for _, status in watched]
+        wanted = _numbers(proposal.setting, len(layout.actuators))
+        cooling, writes = self._cooling.review(
+            state.cooling, points, dt_s, zones, wanted, hand_back
+        )
+
+        count = layout.gpu_count
+        proposed = _numbers(proposal.cap_w, count), _numbers(proposal.clock_mhz, count)
+        imposed = self._imposed(zones, hand_back)
+        limits = self._gpus.limit(state.gpus, screened.gpus, proposed, imposed, now_s, dt_s)
+        limit_w, meter_w = self._tree.limit_w(screened, state.limit_w), self._tree.meter_w(screened)
+        gpus, share_w, accounts = limits.state, layout.gpu_max_w, None
+        if not self._tree.is_slack(limit_w, meter_w):
+            gpus, share_w, accounts = self._fit_budgets(screened, limits, limit_w, meter_w)
+
+        uncapped = gpus.cap_w >= limits.top_w
+        ceiling_mhz = self._gpus.ceiling_mhz(gpus)
+        released = self._no_levers | (imposed >= Verdict.NOT_PERMITTED)
+        limits.verdict[self._no_levers] = Verdict.DISABLED
+
+        started_s = state.started_s if state.sequence else now_s
+        standing = self._alarms(screened, gpus, writes, limit_w, meter_w)
+        if now_s - started_s <= GRACE_S:
+            standing = alarms.without_missing(standing)
+        alarms.report(layout, state.alarms, standing, events)
+        self.state = InterlockState(
+            sequence=state.sequence + 1,
+            started_s=started_s,
+            time_s=now_s,
+            trips=trips,
+            zones=tuple(after for after, _ in watched),
+            cooling=cooling,
+            gpus=gpus,
+            limit_w=limit_w,
+            accounts=accounts,
+            alarms=standing,
+        )
+        return Approved(
+            seal=_SEAL,
+            time_s=now_s,
+            sequence=state.sequence,
+            setting=writes.setting,
+            release=writes.release,
+            heartbeat=writes.heartbeat,
+            cap_w=np.where(uncapped, np.nan, gpus.cap_w),
+            clock_mhz=ceiling_mhz,
+            share_w=share_w,
+            gpu_release=released & uncapped & np.isnan(ceiling_mhz),
+            lease_s=control.lease_s,
+            setting_verdict=writes.verdict,
+            gpu_verdict=limits.verdict,
+            events=tuple(events),
+        )
+
+    def _imposed(self, zones: list[ZoneStatus], hand_back: bool) -> Codes:
+        """What each GPU's zone demands of it. The last entry serves GPUs in no zone."""
+        otherwise = Verdict.HANDED_BACK if hand_back else Verdict.APPROVED
+        demands = []
+        for zone in zones:
+            if zone.gpus is Stance.TRIP:
+                demands.append(Verdict.TRIP)
+            elif not zone.permitted:
+                demands.append(Verdict.NOT_PERMITTED)
+            elif zone.gpus is Stance.FAIL_SAFE and not hand_back:
+                demands.append(Verdict.FAIL_SAFE)
+            else:
+                demands.append(otherwise)
+        return np.array([*demands, otherwise], np.uint8)[self._layout.gpu_zone]
+
+    def _fit_budgets(
+        self, screened: Snapshot, limits: GpuLimits, limit_w: Floats, meter_w: Floats
+    ) -> tuple[GpuState, Floats, Accounts]:
+        state, now_s, wanted_w = self.state, screened.time_s, limits.state.cap_w
+        accounts = state.accounts or Accounts.open(self._layout.gpu_max_w, state.sequence, now_s)
+        accounts = accounts.confirm(screened.gpus.applied_sequence, state.sequence, now_s)
+        room = self._tree.room(screened, limit_w, meter_w)
+        grant = self._ledger.grant(
+            accounts, screened.gpus, room, wanted_w, state.gpus.cap_w, limits.letting_go, now_s
+        )
+        limits.verdict[grant.cap_w < grant.fitting_w - TOLERANCE_W] = Verdict.LOWER_FIRST
+        limits.verdict[grant.fitting_w < wanted_w - TOLERANCE_W] = Verdict.BUDGET
+        after = replace(limits.state, cap_w=grant.cap_w)
+        return after, grant.share_w, accounts.send(grant.cap_w, grant.share_w)
+
+    def _alarms(
+        self,
+        screened: Snapshot,
+        state: GpuState,
+        writes: CoolingWrites,
+        limit_w: Floats,
+        meter_w: Floats,
+    ) -> Alarms:
+        layout, now_s = self._layout, screened.time_s
+        gpus = alarms.of_device(screened.gpus.quality, screened.gpus.holder)
+        gpus[self._gpus.ignores_ceiling(state, screened.gpus, now_s)] = Alarm.CEILING_IGNORED
+        gpus[state.cut_s > now_s - _GUARD_ALARM_S] = Alarm.GUARD
+
+        sensors = screened.sensors.quality.copy()
+        armed, _ = layout.sensors_with(Role.HEARTBEAT_ARMED)
+        sensors[armed[screened.sensors.value[armed] == 0]] = Alarm.UNATTENDED
+
+        readings = screened.actuators
+        actuators = alarms.of_device(readings.quality, readings.holder)
+        spent = readings.writes_last_day >= self._writes_per_day
+        actuators[spent & (actuators == 0)] = Alarm.WRITE_BUDGET
+        actuators[writes.release & (writes.verdict == Verdict.DEW_POINT)] = Alarm.DEW_POINT
+
+        budgets = (limit_w < layout.budget_limit_w) * np.uint8(Alarm.BUDGET_LIMITED)
+        budgets[meter_w > limit_w] = Alarm.BUDGET_EXCEEDED
+        return Alarms(gpus, sensors, actuators, budgets)
+
+
+def _numbers(values: object, count: int) -> Floats:
+    """Whatever is not a finite number in an array of the right shape was not proposed."""
+    if not isinstance(values, np.ndarray) or values.shape != (count,):
+        return missing(count)
+    if values.dtype.kind not in "fiu":
+        return missing(count)
+    return np.where(np.isfinite(values), values.astype(float), np.nan)
