@@ -7,6 +7,7 @@ import typer
 from coldaisle.cli.check import check
 from coldaisle.cli.clear import clear
 from coldaisle.cli.export import export
+from coldaisle.cli.plant import plant
 from coldaisle.cli.release import release
 from coldaisle.cli.run import run
 from coldaisle.config.errors import InputError, RunError
@@ -29,6 +30,7 @@ app.command()(check)
 app.command()(run)
 app.command()(release)
 app.command()(clear)
+app.command()(plant)
 
 
 def main() -> None:
