@@ -43,3 +43,14 @@ def group_mean(values: Floats, group: Ints, count: int) -> Floats:
 def spread(values: Floats, group: Ints, outside: float = np.nan) -> Floats:
     """Each member's copy of its group's value."""
     return np.concatenate((values, (outside,)))[group]
+
+
+def fill(values: Floats, stand_in: Floats | float) -> Floats:
+    """`values`, with `stand_in` wherever they are NaN."""
+    return np.where(np.isnan(values), stand_in, values)
+
+
+def smooth(old: Floats, new: Floats, keep: Floats | float) -> Floats:
+    """One step of a first-order filter, keep = exp(-Δt/τ). Where one is NaN, it gives the other."""
+    blended = new + (old - new) * keep
+    return np.where(np.isnan(blended), np.fmax(old, new), blended)

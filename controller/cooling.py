@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.config.arrays import Floats, group_max, group_mean, group_min
+from coldaisle.config.arrays import Floats, fill, group_max, group_mean, group_min
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.controller.groups import Groups
-from coldaisle.controller.plan import STARTS_S, STEPS_S, Plan, Range
+from coldaisle.controller.plan import STARTS_S, Plan, Range
 from coldaisle.models.snapshot import Holder, Snapshot
 from coldaisle.models.zone_air import ZoneAir
 
@@ -47,7 +47,7 @@ class CoolingMoves:
         self._coldest = np.where(self._is_fan, -high, low)
         self._warmest = np.where(self._is_fan, -low, high)
         self._unattended = np.minimum(-self._cooler * unattended, self._warmest)
-        self._budget = np.array([a.writes_per_day for a in actuators], float)
+        self._budget: Floats = np.array([a.writes_per_day for a in actuators], float)
         count = len(actuators)
         self.state = CoolingState(np.full(count, np.nan), np.full(count, -np.inf), np.nan)
 
@@ -56,7 +56,7 @@ class CoolingMoves:
         time_s, value = snapshot.time_s, snapshot.actuators.value
         state = self.state
         self.state = CoolingState(
-            np.where(np.isnan(value), state.value, value),
+            fill(value, state.value),
             np.where(np.abs(value - state.value) > self._step / 4, time_s, state.moved_s),
             time_s if np.isnan(state.started_s) else state.started_s,
         )
@@ -91,22 +91,22 @@ class CoolingMoves:
         warmest = self._warmest_allowed(snapshot)
         wait_s = self._wait_s(snapshot)[:, None]
         first = np.maximum(self._slew * _FIRST_MOVE_S, 2 * self._step)[:, None]
-        rise = np.where(STARTS_S < wait_s, 0, first + self._slew[:, None] * (STARTS_S - wait_s))
+        rise = np.where(wait_s > STARTS_S, 0, first + self._slew[:, None] * (STARTS_S - wait_s))
         high = np.minimum(now[:, None] + rise, warmest[:, None])
         price = 1 + 20 * (readings.writes_last_day / self._budget) ** 2
 
         def gather(member: np.ndarray, count: int, fallback: Floats) -> Range:
             movable = np.where(ours, member, -1)
             present = group_mean(now, member, count)
-            present = np.where(np.isnan(present), fallback, present)
+            present = fill(present, fallback)
             top = np.array([group_min(column, movable, count) for column in high.T]).T
-            top = np.where(np.isnan(top), present[:, None], top)
+            top = fill(top, present[:, None])
             bottom = np.fmin(group_max(self._coldest, movable, count)[:, None], top)
             return Range(present, bottom, top, np.fmax(group_max(price, member, count), 1))
 
         team = np.where(self._is_fan, -1, groups.zone_team[self._zone])
         as_measured_c = group_mean(air.supply_c, groups.zone_team, groups.teams)
-        setpoint = gather(team, groups.teams, np.nan_to_num(as_measured_c, nan=20.0))
+        setpoint = gather(team, groups.teams, fill(as_measured_c, 20.0))
         fan = gather(np.where(self._is_fan, self._zone, -1), len(air.fan), -100 * air.fan)
         return setpoint, Range(-fan.now / 100, -fan.high / 100, -fan.low / 100, fan.move_price)
 
@@ -114,11 +114,13 @@ class CoolingMoves:
         index, unit = self._layout.sensors_with(Role.HEARTBEAT_ARMED)
         armed = np.zeros(len(self._layout.units), bool)
         armed[unit] = snapshot.sensors.value[index] > 0
-        return np.where(armed[self._unit], self._warmest, self._unattended)
+        warmest: Floats = np.where(armed[self._unit], self._warmest, self._unattended)
+        return warmest
 
     def _spare(self, snapshot: Snapshot) -> Floats:
         """Extra steps that a move must gain to be worth a write, as the budget runs out."""
-        return np.minimum(snapshot.actuators.writes_last_day / self._budget, 1)
+        used: Floats = snapshot.actuators.writes_last_day / self._budget
+        return np.minimum(used, 1)
 
     def _wait_s(self, snapshot: Snapshot) -> Floats:
         """Rest between writes grows with those spent, so the budget lasts however long we run."""

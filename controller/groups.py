@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from coldaisle.config.arrays import Floats, Ints, group_max, group_sum
+from coldaisle.config.arrays import Floats, Ints, group_sum
 from coldaisle.config.layout import Layout
 
 
@@ -55,11 +55,9 @@ class Groups:
     def mean(self, gpu_values: Floats) -> Floats:
         return self.total(gpu_values) / self.size
 
-    def highest(self, gpu_values: Floats) -> Floats:
-        return group_max(gpu_values, self.of_gpu, self.count)
-
     def nearly_lowest(self, gpu_values: Floats, share: float) -> Ints:
         """The GPU of each group that has `share` of the group below it. NaN ranks last."""
         order = np.lexsort((gpu_values, self.of_gpu))
         rank = np.cumsum(self.size) - self.size + np.floor(share * self.size)
-        return order[rank.astype(int)]
+        chosen: Ints = order[rank.astype(int)]
+        return chosen

@@ -1,15 +1,17 @@
 """Condenses the estimates of every GPU and zone into the planner's request."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Floats, group_max, group_mean, group_sum, spread
+from coldaisle.config.arrays import Bools, Floats, fill, group_max, group_sum, spread
 from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.controller.groups import Groups
-from coldaisle.controller.plan import GroupOutlook, ZoneOutlook
+from coldaisle.controller.plan import GroupOutlook, PlanRequest, Range, ZoneOutlook
+from coldaisle.models.beliefs import Beliefs
+from coldaisle.models.draw import Draw
 from coldaisle.models.room import RATED_OUTSIDE_C, Room
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.models.throttle import ThermalEstimate
@@ -23,7 +25,40 @@ _HOT_SHARE = 0.02
 _FAR_K = 200.0
 
 
-def able_room(room: Room, air: ZoneAir) -> Room:
+@dataclass(frozen=True)
+class Situation:
+    """All that the controller knows at the moment when a plan is due."""
+
+    snapshot: Snapshot
+    beliefs: Beliefs
+    thermal: ThermalEstimate
+    air: ZoneAir
+    on_return: Bools
+    draw: Draw
+    needed_clock: Floats
+    """A row for each step and a column for each GPU, as has `draw_ratio`."""
+    draw_ratio: Floats
+    setpoint: Range
+    fan: Range
+    budget_w: Floats
+
+
+def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:
+    room = _able_room(now.beliefs.room, now.air)
+    zones = _zone_outlook(layout, now, room, now.setpoint.now[groups.zone_team])
+    return PlanRequest(
+        time_s=now.snapshot.time_s,
+        room=room,
+        curve=now.beliefs.curve.take(groups.first_gpu),
+        zones=zones,
+        groups=_group_outlook(layout, groups, now, room, zones),
+        setpoint=now.setpoint,
+        fan=now.fan,
+        budget_w=now.budget_w,
+    )
+
+
+def _able_room(room: Room, air: ZoneAir) -> Room:
     """The room as it is now: less its standby units, and with only the capacity that it shows."""
     room = running_room(room, air.running_share)
     removed_w = air.heat_w - room.heat_capacity_j_per_k * air.warming_k_per_s
@@ -33,16 +68,8 @@ def able_room(room: Room, air: ZoneAir) -> Room:
     return replace(room, capacity_w=np.where(air.saturated, shown_w, proven_w))
 
 
-def zone_outlook(
-    layout: Layout,
-    snapshot: Snapshot,
-    room: Room,
-    air: ZoneAir,
-    on_return: Floats,
-    setpoint_c: Floats,
-    gpu_w: Floats,
-) -> ZoneOutlook:
-    """`gpu_w` is each GPU's smoothed draw, and `setpoint_c` each zone's in the planner's terms."""
+def _zone_outlook(layout: Layout, now: Situation, room: Room, setpoint_c: Floats) -> ZoneOutlook:
+    snapshot, air, on_return = now.snapshot, now.air, now.on_return.astype(float)
     count, zones = len(layout.zones), layout.site.zones.values()
     envelopes = [envelope_of(zone) for zone in zones]
     aim_c = np.array([envelope.inlet_max_c for envelope in envelopes])
@@ -52,37 +79,34 @@ def zone_outlook(
     floor_c = dew_point_c + np.array([zone.dew_point_margin_k for zone in zones])
 
     coil_k = on_return * room.coil_drop_k(air.heat_w, air.fan)
-    supply_c = np.where(np.isnan(air.supply_c), setpoint_c - coil_k, air.supply_c)
-    offset_k = np.where(air.saturated, 0, np.nan_to_num(air.offset_k))
-    offset_k -= on_return * np.nan_to_num(air.drop_k)
+    supply_c = fill(air.supply_c, setpoint_c - coil_k)
+    offset_k = np.where(air.saturated, 0, fill(air.offset_k, 0.0))
+    offset_k -= on_return * fill(air.drop_k, 0.0)
     # With no setpoint to read, the planner's stand-in for one is the supply itself.
     offset_k = np.where(np.isnan(air.setpoint_c), supply_c - setpoint_c + coil_k, offset_k)
     servers_w = group_sum(layout.server_rest_w, layout.server_zone, count)
-    rest_w = np.where(group_sum(gpu_w, layout.gpu_zone, count) > 0, servers_w, air.heat_w)
+    rest_w = np.where(np.isin(np.arange(count), layout.server_zone), servers_w, air.heat_w)
     return ZoneOutlook(
         supply_c=supply_c,
         offset_k=offset_k,
         rise_k=air.rise_k,
-        outside_c=np.nan_to_num(air.outside_c, nan=RATED_OUTSIDE_C),
+        outside_c=fill(air.outside_c, RATED_OUTSIDE_C),
         rest_w=rest_w,
         peak_heat_w=air.peak_heat_w,
         on_return=on_return,
         inlet_aim_c=aim_c - _INLET_SPARE_K,
         inlet_limit_c=np.maximum(trip_c - _TRIP_SPARE_K, (aim_c + trip_c) / 2),
-        supply_floor_c=np.nan_to_num(floor_c, nan=-_FAR_K),
+        supply_floor_c=fill(floor_c, -_FAR_K),
     )
 
 
-def group_outlook(
-    layout: Layout,
-    groups: Groups,
-    thermal: ThermalEstimate,
-    inlet_c: Floats,
-    gpu_w: Floats,
-    top_draw_w: Floats,
-    needed_clock: Floats,
+def _group_outlook(
+    layout: Layout, groups: Groups, now: Situation, room: Room, zones: ZoneOutlook
 ) -> GroupOutlook:
-    """`top_draw_w` and `needed_clock` have a row for each step and a column for each GPU."""
+    thermal, gpu_w = now.thermal, now.draw.mean_w
+    inlet_c = fill(now.air.inlet_c, zones.supply_c + zones.rise_k)
+    growth = spread(room.server_growth(zones.supply_c + zones.rise_k / 2), layout.gpu_zone, 1.0)
+    top_draw_w = now.draw.at_top_clock_w / growth * now.draw_ratio
     headroom_k = thermal.steady_headroom_k(gpu_w)
     hot = groups.nearly_lowest(headroom_k, _HOT_SHARE)
     k_per_w = thermal.steady_k_per_w(gpu_w)[hot]
@@ -90,9 +114,7 @@ def group_outlook(
     own_share = gpu_w[hot] / np.maximum(groups.total(gpu_w), 1)
     return GroupOutlook(
         top_draw_w=np.array([groups.total(row) for row in top_draw_w]).T,
-        needed_clock=np.array(
-            [group_mean(row, groups.of_gpu, groups.count) for row in needed_clock]
-        ).T,
-        hot_headroom_k=np.nan_to_num(at_zero_k - layout.site.control.thermal_margin_k, nan=_FAR_K),
-        hot_k_per_w=np.nan_to_num(k_per_w * own_share),
+        needed_clock=np.array([groups.mean(row) for row in now.needed_clock]).T,
+        hot_headroom_k=fill(at_zero_k - layout.site.control.thermal_margin_k, _FAR_K),
+        hot_k_per_w=fill(k_per_w * own_share, 0.0),
     )

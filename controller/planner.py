@@ -154,7 +154,7 @@ def _formulate(groups: Groups, example: PlanRequest) -> Program[PlanRequest]:
 def _lever(
     program: Program[PlanRequest], name: str, span: Range, move_price: float, rounding: float
 ) -> Any:
-    """A lever's trajectory. Moves are priced by size, not its square: few large ones spare flash."""
+    """Moves are priced by their size, not its square: a few large ones spare the flash."""
     value = program.variable(name, span.low.shape, span.now, span.low, span.high)
     moves = value - ca.horzcat(span.now, value[:, :-1])
     size = ca.sum2(soft_max(moves, -moves, rounding))

@@ -14,11 +14,12 @@ Inputs = TypeVar("Inputs")
 _IPOPT = {
     "print_level": 0,
     "sb": "yes",
-    "tol": 1e-5,
-    "mu_init": 1e-3,
-    "mu_strategy": "monotone",
-    "bound_push": 1e-4,
-    "bound_frac": 1e-4,
+    "tol": 1e-4,
+    "mu_strategy": "adaptive",
+    "warm_start_init_point": "yes",
+    "warm_start_bound_push": 1e-4,
+    "warm_start_slack_bound_push": 1e-4,
+    "warm_start_mult_bound_push": 1e-4,
 }
 
 
@@ -40,7 +41,7 @@ class Program(Generic[Inputs]):
         self._variables: list[tuple[Any, Any, Any, Any]] = []
         self._rows: list[tuple[str, Any, float]] = []
         self._outputs: dict[str, Any] = {}
-        self._warm: Floats | None = None
+        self._warm: dict[str, Any] = {}
 
     def variable(self, name: str, shape: tuple[int, int], guess: Any, low: Any, high: Any) -> Any:
         """The guess and the bounds may depend on the inputs."""
@@ -66,7 +67,7 @@ class Program(Generic[Inputs]):
         x, guess, low, high = (ca.veccat(*column) for column in zip(*self._variables, strict=True))
         p = ca.veccat(*_arrays(self.inputs))
         g = ca.veccat(*(row for _, row, _ in self._rows))
-        self._low_g = np.concatenate([np.full(row.numel(), low) for _, row, low in self._rows])
+        self._low_g = ca.veccat(*(ca.DM.ones(row.numel()) * low for _, row, low in self._rows))
         self._start = ca.Function("start", [p], [guess, low, high])
         self._read = ca.Function("read", [x, p], list(self._outputs.values()))
         options = {
@@ -81,15 +82,16 @@ class Program(Generic[Inputs]):
         p = np.concatenate([array.ravel("F") for array in _arrays(inputs)])
         if not np.isfinite(p).all():
             return Solution(False, "an input is not a number", {}, {})
-        guess, low, high = (column.full().ravel() for column in self._start(p))
-        start = np.clip(guess if self._warm is None else self._warm, low, high)
+        p = ca.DM(p)
+        guess, low, high = self._start(p)
+        start, self._warm = {"x0": guess} | self._warm, {}
         try:
-            result = self._solver(x0=start, p=p, lbx=low, ubx=high, lbg=self._low_g, ubg=0)
+            result = self._solver(**start, p=p, lbx=low, ubx=high, lbg=self._low_g, ubg=0)
         except RuntimeError as error:
-            self._warm = None
             return Solution(False, str(error).splitlines()[-1], {}, {})
         stats = self._solver.stats()
-        self._warm = result["x"].full().ravel() if stats["success"] else None
+        if stats["success"]:
+            self._warm = {f"{key}0": result[key] for key in ("x", "lam_x", "lam_g")}
         values = (value.full() for value in self._read(result["x"], p))
         duals, prices = result["lam_g"].full().ravel(), {}
         for name, row, _ in self._rows:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, group_mean, group_sum, missing
+from coldaisle.config.arrays import Floats, group_mean, group_sum, missing, smooth
 from coldaisle.config.layout import Layout
 from coldaisle.models.latency import Mix, Objective
 from coldaisle.models.snapshot import LatencyCounters, ServingReadings
@@ -16,119 +16,121 @@ _TAIL_TAU_S = 900.0
 _PRIOR_REQUESTS, _PRIOR_PROMPT_TOKENS, _PRIOR_OUTPUT_TOKENS = 5.0, 1000.0, 200.0
 
 # Rows of the stacked counters.
-_TIME, _PROMPT, _OUTPUT, _STARTED, _TTFT_LOW, _TTFT_UP = range(6)
+_TIME, _STARTED, _PROMPT, _OUTPUT, _TTFT_LOW, _TTFT_UP = range(6)
 _TPOT_COUNT, _TPOT_LOW, _TPOT_UP, _TPOT_SUM = range(6, 10)
 _ROWS = 10
 
 
+def _growth(old: Floats, new: Floats) -> tuple[Floats, Floats]:
+    """Each instance's counters' growth (0 without a new reading), and the values to keep.
+
+    The first row is the time of the reading. A counter that fell belongs to a restarted engine,
+    which starts again from its new value.
+    """
+    change = new - old
+    fresh = (change[_TIME] > 1e-3) & (change >= 0).all(axis=0)
+    return np.where(fresh, change, 0.0), np.where(np.isfinite(new).all(axis=0), new, old)
+
+
+@dataclass(frozen=True)
+class ArrivalsState:
+    counters: Floats
+    requests_per_s: Floats
+
+
+class Arrivals:
+    """The last few seconds' request rate, at each pool's mean instance."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._pool, self._pools = layout.instance_pool, len(layout.pools)
+        self.state = ArrivalsState(np.full((2, len(self._pool)), np.nan), missing(len(self._pool)))
+
+    def update(self, time_s: float, serving: ServingReadings) -> Floats:
+        now = np.array((time_s - serving.age_s, serving.ttft.count))
+        (span_s, started), counters = _growth(self.state.counters, now)
+        rate = started / np.where(span_s > 0, span_s, np.nan)
+        rate = smooth(self.state.requests_per_s, rate, np.exp(span_s / -_RATE_TAU_S))
+        rate = np.where(np.isnan(serving.ttft.count), np.nan, rate)
+        self.state = ArrivalsState(counters, rate)
+        return group_mean(rate, self._pool, self._pools)
+
+
 @dataclass(frozen=True)
 class Served:
-    """For each instance, since its previous reading. All 0 where there is no new one."""
+    """What was served since the previous update. All 0 for an instance with no new reading."""
 
     span_s: Floats
+    """For each instance, as are all but `pool_requests` and `pool_misses`."""
     requests: Floats
     prompt_tokens: Floats
     output_tokens: Floats
     tpot_count: Floats
     tpot_sum_s: Floats
+    pool_requests: Floats
+    pool_misses: Floats
 
 
 @dataclass(frozen=True)
-class Demand:
-    known: Bools
-    """For each instance, as are `batch`, `mix` and `served`."""
-    batch: Floats
-    """Running and waiting."""
-    mix: Mix
-    served: Served
-    requests_per_s: Floats
-    """For each pool, as are the rest: arrivals at the mean instance."""
-    requests: Floats
-    """Since the previous step."""
-    misses: Floats
-
-
-@dataclass(frozen=True)
-class DemandState:
+class TallyState:
     time_s: float
     counters: Floats
-    requests_per_s: Floats
     mix_totals: Floats
     tail_totals: Floats
+    mix: Mix
 
 
-class DemandTracker:
+class Tally:
+    """The slow figures: how large requests are, and how many miss their objective."""
+
     def __init__(self, layout: Layout) -> None:
-        self._pool = layout.instance_pool
-        self._pools = len(layout.pools)
+        self._pool, self._pools = layout.instance_pool, len(layout.pools)
         self._objective = Objective.of(layout)
-        self._members = (self._pool[:, None] == np.arange(self._pools)).astype(float)
-        self.state = DemandState(
-            np.nan,
-            np.full((_ROWS, len(self._pool)), np.nan),
-            missing(len(self._pool)),
-            np.zeros((_ROWS, self._pools)),
-            np.zeros((_ROWS, self._pools)),
-        )
+        totals = np.zeros((_ROWS, self._pools))
+        counters = np.full((_ROWS, len(self._pool)), np.nan)
+        self.state = TallyState(-np.inf, counters, totals, totals, self._mix(totals))
 
-    def update(self, time_s: float, serving: ServingReadings) -> Demand:
+    def update(self, time_s: float, serving: ServingReadings) -> Served:
         state, ttft, tpot = self.state, serving.ttft, serving.tpot
-        counters = np.array(
-            (
-                time_s - serving.age_s,
-                serving.prompt_tokens,
-                serving.output_tokens,
-                *(ttft.count, ttft.over_lower, ttft.over_upper),
-                *(tpot.count, tpot.over_lower, tpot.over_upper, tpot.sum_s),
-            )
+        now = (
+            *(time_s - serving.age_s, ttft.count, serving.prompt_tokens, serving.output_tokens),
+            *(ttft.over_lower, ttft.over_upper),
+            *(tpot.count, tpot.over_lower, tpot.over_upper, tpot.sum_s),
         )
-        batch = serving.running + serving.waiting
-        known = np.isfinite(counters.sum(axis=0) + batch)
-        change = counters - state.counters
-        # A counter that fell belongs to a restarted engine: start again from its new value.
-        fresh = known & (change[_TIME] > 1e-3) & (change >= 0).all(axis=0)
-        change = np.where(fresh, change, 0.0)
+        change, counters = _growth(state.counters, np.array(now))
+        by_pool = np.array([group_sum(row, self._pool, self._pools) for row in change])
+        mix_totals = state.mix_totals * np.exp((state.time_s - time_s) / _MIX_TAU_S) + by_pool
+        tail_totals = state.tail_totals * np.exp((state.time_s - time_s) / _TAIL_TAU_S) + by_pool
+        self.state = TallyState(time_s, counters, mix_totals, tail_totals, self._mix(mix_totals))
 
-        span_s = change[_TIME]
-        rate = change[_STARTED] / np.where(fresh, span_s, np.nan)
-        smoothed = rate + (state.requests_per_s - rate) * np.exp(-span_s / _RATE_TAU_S)
-        rate = np.where(fresh, np.where(np.isnan(smoothed), rate, smoothed), state.requests_per_s)
-
-        step_s = 0.0 if np.isnan(state.time_s) else time_s - state.time_s
-        by_pool = change @ self._members
-        mix_totals = state.mix_totals * np.exp(-step_s / _MIX_TAU_S) + by_pool
-        tail_totals = state.tail_totals * np.exp(-step_s / _TAIL_TAU_S) + by_pool
-        self.state = DemandState(
-            time_s, np.where(known, counters, state.counters), rate, mix_totals, tail_totals
-        )
-
-        requests = mix_totals[_STARTED] + _PRIOR_REQUESTS
-        prompt = (mix_totals[_PROMPT] + _PRIOR_REQUESTS * _PRIOR_PROMPT_TOKENS) / requests
-        output = (mix_totals[_OUTPUT] + _PRIOR_REQUESTS * _PRIOR_OUTPUT_TOKENS) / requests
-        late_first = self._late(ttft, self._objective.ttft_s, change, tail_totals, _TTFT_LOW)
-        late_rest = self._late(tpot, self._objective.tpot_s, change, tail_totals, _TPOT_LOW)
+        late_first = self._late(ttft, self._objective.ttft_s, change, _TTFT_LOW)
+        late_rest = self._late(tpot, self._objective.tpot_s, change, _TPOT_LOW)
         # An engine that times each token, not each request, gives a share of tokens instead.
-        per_request = (tail_totals[_STARTED] + 1) / (tail_totals[_TPOT_COUNT] + 1)
-        return Demand(
-            known=known,
-            batch=np.where(known, batch, np.nan),
-            mix=Mix(np.maximum(prompt, 1)[self._pool], np.maximum(output, 1)[self._pool]),
-            served=Served(
-                *change[[_TIME, _STARTED, _PROMPT, _OUTPUT, _TPOT_COUNT, _TPOT_SUM]],
-            ),
-            requests_per_s=group_mean(np.where(known, rate, np.nan), self._pool, self._pools),
-            requests=by_pool[_STARTED],
-            misses=late_first + late_rest * np.minimum(per_request, 1),
+        per_request = np.minimum((tail_totals[_STARTED] + 1) / (tail_totals[_TPOT_COUNT] + 1), 1)
+        return Served(
+            span_s=change[_TIME],
+            requests=change[_STARTED],
+            prompt_tokens=change[_PROMPT],
+            output_tokens=change[_OUTPUT],
+            tpot_count=change[_TPOT_COUNT],
+            tpot_sum_s=change[_TPOT_SUM],
+            pool_requests=by_pool[_STARTED],
+            pool_misses=late_first + late_rest * per_request,
         )
+
+    def _mix(self, totals: Floats) -> Mix:
+        requests = totals[_STARTED] + _PRIOR_REQUESTS
+        prompt = (totals[_PROMPT] + _PRIOR_REQUESTS * _PRIOR_PROMPT_TOKENS) / requests
+        output = (totals[_OUTPUT] + _PRIOR_REQUESTS * _PRIOR_OUTPUT_TOKENS) / requests
+        return Mix(np.maximum(prompt, 1), np.maximum(output, 1)).take(self._pool)
 
     def _late(
-        self, edges: LatencyCounters, objective_s: Floats, change: Floats, totals: Floats, row: int
+        self, edges: LatencyCounters, objective_s: Floats, change: Floats, row: int
     ) -> Floats:
         """Each pool's count over the objective, taking the tail between two edges as exponential.
 
         `row` holds the count over the lower edge, and the next row that over the upper.
         """
-        width_s = edges.upper_s - edges.lower_s
+        totals, width_s = self.state.tail_totals, edges.upper_s - edges.lower_s
         place = (objective_s - edges.lower_s) / np.where(width_s > 0, width_s, np.inf)
         thinning = np.minimum((totals[row + 1] + 0.5) / (totals[row] + 1), 0.999)[self._pool]
         late_share = (thinning ** np.fmax(place, 0) - thinning) / (1 - thinning)

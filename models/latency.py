@@ -15,7 +15,8 @@ from coldaisle.config.layout import Layout
 _DECODE_EXPONENT = 5
 # Second moment of prompt length over its squared mean. Engines do not report it.
 _PROMPT_SCATTER = 2.0
-_CLOCK_GRID = np.linspace(0, 1, 16)[:, None]
+_LONG_PROMPT = 4.0
+_CLOCK_GRID = np.linspace(0, 1, 12)[:, None]
 _MAX_UTILISATION = 0.98
 
 
@@ -47,15 +48,6 @@ class Engine(_PerInstance):
             layout.per_gpu(lambda gpu: gpu.model.knee_clock)[first_gpu],
         )
 
-    def knee_nearness(self, clock: Floats) -> Floats:
-        """0 at top clock and 1 at the knee: ((1 - f) / (1 - f_knee))⁵."""
-        nearness: Floats = ((1 - clock) / (1 - self.knee_clock)) ** _DECODE_EXPONENT
-        return nearness
-
-    def step_s(self, clock: Floats, batch: Floats) -> Floats:
-        stretch = 1 + self.slowdown_at_knee * self.knee_nearness(clock)
-        return (self.decode_s + self.decode_s_per_request * batch) * stretch
-
 
 @dataclass(frozen=True)
 class Mix(_PerInstance):
@@ -81,60 +73,75 @@ class Objective(_PerInstance):
         ).take(layout.instance_pool)
 
 
-def clock_grid(engine: Engine) -> Floats:
-    """Candidate clocks from the knee to the top: one row each, one column for each instance."""
-    return engine.knee_clock + (1 - engine.knee_clock) * _CLOCK_GRID
-
-
-def token_time_s(engine: Engine, mix: Mix, clock: Floats, batch: Floats) -> tuple[Floats, Floats]:
-    """Mean time per token, and the part of it that is others' prefill.
+@dataclass(frozen=True)
+class Pacing:
+    """An engine serving a mix at given clocks. The clocks may have a row for each candidate.
 
     A batch of B requests of n tokens is renewed at B / n requests a step, each with prefill S:
 
-        TPOT = step(f, B) + B S(f) / n
+        step = (a + b B) (1 + k ((1 - f) / (1 - f_knee))⁵)
+        TPOT = step + B S / n,  with S = p × prompt / f
     """
-    prefill_s = batch * (engine.prefill_s_per_token * mix.prompt_tokens / mix.output_tokens) / clock
-    return engine.step_s(clock, batch) + prefill_s, prefill_s
 
+    clock: Floats
+    empty_step_s: Floats
+    step_s_per_request: Floats
+    prompt_s: Floats
+    prefill_s_per_request: Floats
 
-def steady_batch(engine: Engine, mix: Mix, clock: Floats, requests_per_s: Floats) -> Floats:
-    """Little's law, B = λ n TPOT(B), solved for B. Very large once the engine cannot keep up."""
-    tokens_per_s = requests_per_s * mix.output_tokens
-    empty_s = engine.step_s(clock, np.zeros(1))
-    per_request_s = token_time_s(engine, mix, clock, np.ones(1))[0] - empty_s
-    spare = np.maximum(1 - tokens_per_s * per_request_s, 1 - _MAX_UTILISATION)
-    return tokens_per_s * empty_s / spare
+    @classmethod
+    def at(cls, engine: Engine, mix: Mix, clock: Floats) -> Self:
+        nearness = ((1 - clock) / (1 - engine.knee_clock)) ** _DECODE_EXPONENT
+        stretch = 1 + engine.slowdown_at_knee * nearness
+        prompt_s = engine.prefill_s_per_token * mix.prompt_tokens / clock
+        return cls(
+            clock,
+            engine.decode_s * stretch,
+            engine.decode_s_per_request * stretch,
+            prompt_s,
+            prompt_s / mix.output_tokens,
+        )
 
+    @classmethod
+    def on_grid(cls, engine: Engine, mix: Mix) -> Self:
+        """At candidate clocks from the knee to the top."""
+        return cls.at(engine, mix, engine.knee_clock + (1 - engine.knee_clock) * _CLOCK_GRID)
 
-def strain(
-    engine: Engine, mix: Mix, objective: Objective, caution: Floats, clock: Floats, batch: Floats
-) -> Floats:
-    """An unlucky request's latency over its objective: at most 1 keeps the objective.
+    def tpot_s(self, batch: Floats) -> Floats:
+        return self.empty_step_s + batch * (self.step_s_per_request + self.prefill_s_per_request)
 
-    Unlucky is `caution` spreads above the mean. A request meets about B prefills in its life, so
-    its time per token scatters by S √(c B) / n, where c is the prompts' scatter. Its first token
-    waits as in an M/G/1 queue, c S ρ / 2(1 - ρ), and is tightest for the longest prompt that has
-    no extra allowance.
-    """
-    tpot_s, prefill_part_s = token_time_s(engine, mix, clock, batch)
-    step_s = tpot_s - prefill_part_s
-    unloaded_s = engine.prefill_s_per_token * mix.prompt_tokens
-    prompt_s = unloaded_s / clock
-    tpot_spread_s = prompt_s * np.sqrt(_PROMPT_SCATTER * batch) / mix.output_tokens
+    def prefill_share(self, batch: Floats) -> Floats:
+        return batch * self.prefill_s_per_request / self.tpot_s(batch)
 
-    # ρ / (1 - ρ) is prefill time over decode time.
-    wait_s = _PROMPT_SCATTER / 2 * prompt_s * prefill_part_s / step_s
-    allowance = np.maximum(objective.ttft_prefill_multiple, 1e-9)
-    tightest_s = np.minimum(objective.ttft_s / allowance, 4 * unloaded_s)
-    ttft_s = tightest_s / clock + 2 * step_s + caution / 2 * wait_s
-    return np.maximum(
-        (tpot_s + caution * tpot_spread_s) / objective.tpot_s, ttft_s / objective.ttft_s
-    )
+    def steady_batch(self, tokens_per_s: Floats) -> Floats:
+        """Little's law, B = λ n TPOT(B), solved for B. Very large once it cannot keep up."""
+        used = tokens_per_s * (self.step_s_per_request + self.prefill_s_per_request)
+        return tokens_per_s * self.empty_step_s / np.maximum(1 - used, 1 - _MAX_UTILISATION)
 
+    def strain(self, objective: Objective, caution: Floats, batch: Floats) -> Floats:
+        """An unlucky request's latency over its objective: at most 1 keeps the objective.
 
-def slowest_clock(grid: Floats, strains: Floats) -> Floats:
-    """Where each column's strain falls to 1: the knee if it always holds, the top if never."""
-    above, below = strains[:-1], strains[1:]
-    failing = np.clip((above - 1) / np.maximum(above - below, 1e-12), 0, 1)
-    clock: Floats = grid[0] + failing.sum(axis=0) * (grid[1] - grid[0])
-    return np.minimum(clock, 1.0)
+        Unlucky is `caution` spreads above the mean. A request meets about B prefills in its life,
+        so its time per token scatters by S √(c B) / n, where c is the prompts' scatter. Its first
+        token waits as in an M/G/1 queue, c S ρ / 2(1 - ρ), and is tightest for the longest prompt
+        that has no extra allowance.
+        """
+        step_s = self.empty_step_s + batch * self.step_s_per_request
+        others_s = batch * self.prefill_s_per_request
+        spread_s = self.prefill_s_per_request * np.sqrt(_PROMPT_SCATTER * batch)
+        # ρ / (1 - ρ) is prefill time over decode time.
+        wait_s = _PROMPT_SCATTER / 2 * self.prompt_s * others_s / step_s
+        allowed_s = objective.ttft_s / np.maximum(objective.ttft_prefill_multiple, 1e-9)
+        own_s = np.minimum(allowed_s / self.clock, _LONG_PROMPT * self.prompt_s)
+        return np.maximum(
+            (step_s + others_s + caution * spread_s) / objective.tpot_s,
+            (own_s + 2 * step_s + caution / 2 * wait_s) / objective.ttft_s,
+        )
+
+    def slowest_clock(self, objective: Objective, caution: Floats, batch: Floats) -> Floats:
+        """On a grid: where the strain falls to 1. The knee if it always holds, the top if never."""
+        strain = self.strain(objective, caution, np.maximum(batch, 1))
+        failing = (strain[:-1] - 1) / np.maximum(strain[:-1] - strain[1:], 1e-12)
+        steps = np.minimum(np.maximum(failing, 0), 1).sum(axis=0)
+        clock: Floats = self.clock[0] + steps * (self.clock[1] - self.clock[0])
+        return np.minimum(clock, 1.0)

@@ -4,7 +4,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, group_max, group_mean, group_sum, missing
+from coldaisle.config.arrays import (
+    Bools,
+    Floats,
+    fill,
+    group_max,
+    group_mean,
+    group_sum,
+    missing,
+    smooth,
+)
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.models.room import AIR_J_PER_M3_K, RATED_OUTSIDE_C, Room
@@ -99,38 +108,37 @@ class ZoneAirTracker:
         was = self.state
         step_s = np.inf if np.isnan(was.time_s) else snapshot.time_s - was.time_s
 
-        def smooth(old: Floats, new: Floats, tau_s: float | Floats) -> Floats:
-            blended = new + (old - new) * np.exp(-step_s / tau_s)
-            return np.where(np.isnan(new), old, np.where(np.isnan(old), new, blended))
-
+        quick, slow, fading = np.exp(
+            -step_s / np.array([_SMOOTHING_TAU_S, _OFFSET_TAU_S, _PEAK_TAU_S])
+        )
         running = self._by_unit(snapshot, Role.RUNNING) != 0
         running_share = self._unit_total(self._unit_w * running) / self._unit_total(self._unit_w)
         running_share = np.clip(running_share, 0.05, 1)
         room = running_room(room, running_share)
         setpoint_c = self._setting(snapshot, "setpoint")
-        fan = np.clip(np.nan_to_num(self._setting(snapshot, "fan") / 100, nan=1.0), 0.05, 1)
+        fan = np.clip(fill(self._setting(snapshot, "fan") / 100, 1.0), 0.05, 1)
         supply_c = self._unit_mean(snapshot, Role.SUPPLY, running)
         return_c = self._unit_mean(snapshot, Role.RETURN, running)
         inlet_c = hottest_inlet_c(self._layout, snapshot)
         air_heat_w = np.maximum(return_c - supply_c, 0) * AIR_J_PER_M3_K * room.airflow_m3_s * fan
-        air_heat_w = np.where(np.isnan(air_heat_w), room.capacity_w / 2, air_heat_w)
+        air_heat_w = fill(air_heat_w, room.capacity_w / 2)
         heat_w = np.where(self._has_servers, self._server_heat_w(snapshot), air_heat_w)
-        heat_w = smooth(was.heat_w, heat_w, _SMOOTHING_TAU_S)
+        heat_w = smooth(was.heat_w, heat_w, quick)
 
         governed_c = np.where(self.on_return, return_c, supply_c)
         tau_s = np.where(self.on_return, room.return_tau_s, room.supply_tau_s)
-        expected_c = smooth(was.expected_c, setpoint_c, tau_s)
+        expected_c = smooth(was.expected_c, setpoint_c, np.exp(-step_s / tau_s))
         coil_k = room.coil_drop_k(heat_w, fan)
-        drop_k = smooth(was.drop_k, return_c - supply_c - coil_k, _OFFSET_TAU_S)
+        drop_k = smooth(was.drop_k, return_c - supply_c - coil_k, slow)
         for stand_in_c in (
             np.where(self.on_return, np.fmax(return_c, expected_c) - coil_k, expected_c),
             inlet_c - _UNMEASURED_RISE_K,
         ):
-            supply_c = np.where(np.isnan(supply_c), stand_in_c, supply_c)
+            supply_c = fill(supply_c, stand_in_c)
         starved_k = room.starved_rise_k(heat_w, fan)
-        rise_k = smooth(was.rise_k, inlet_c - supply_c - starved_k, _OFFSET_TAU_S)
-        rise_k = np.nan_to_num(rise_k, nan=_UNMEASURED_RISE_K)
-        inlet_c = np.where(np.isnan(inlet_c), supply_c + rise_k + starved_k, inlet_c)
+        rise_k = smooth(was.rise_k, inlet_c - supply_c - starved_k, slow)
+        rise_k = fill(rise_k, _UNMEASURED_RISE_K)
+        inlet_c = fill(inlet_c, supply_c + rise_k + starved_k)
         outside_c = snapshot.sensors.value[self._layout.sensors_with(Role.OUTSIDE)[0]]
         outside_c = np.full(self._zones, outside_c[0] if len(outside_c) else RATED_OUTSIDE_C)
         self.state = ZoneAir(
@@ -139,21 +147,21 @@ class ZoneAirTracker:
             fan=fan,
             running_share=running_share,
             heat_w=heat_w,
-            peak_heat_w=np.maximum(heat_w, smooth(was.peak_heat_w, heat_w, _PEAK_TAU_S)),
-            supply_c=smooth(was.supply_c, supply_c, _SMOOTHING_TAU_S),
-            inlet_c=smooth(was.inlet_c, inlet_c, _SMOOTHING_TAU_S),
+            peak_heat_w=np.maximum(heat_w, smooth(was.peak_heat_w, heat_w, fading)),
+            supply_c=smooth(was.supply_c, supply_c, quick),
+            inlet_c=smooth(was.inlet_c, inlet_c, quick),
             rise_k=rise_k,
             expected_c=expected_c,
-            offset_k=smooth(was.offset_k, governed_c - expected_c, _SMOOTHING_TAU_S),
+            offset_k=smooth(was.offset_k, governed_c - expected_c, quick),
             drop_k=drop_k,
-            slow_supply_c=smooth(was.slow_supply_c, supply_c, _OFFSET_TAU_S),
-            outside_c=smooth(was.outside_c, outside_c, _OFFSET_TAU_S),
+            slow_supply_c=smooth(was.slow_supply_c, supply_c, slow),
+            outside_c=smooth(was.outside_c, outside_c, slow),
         )
         return self.state
 
     def _server_heat_w(self, snapshot: Snapshot) -> Floats:
         layout, power_w = self._layout, snapshot.gpus.power_w
-        gpus_w = layout.sum_by_server(np.where(np.isnan(power_w), layout.gpu_max_w, power_w))
+        gpus_w = layout.sum_by_server(fill(power_w, layout.gpu_max_w))
         return group_sum(gpus_w + layout.server_rest_w, layout.server_zone, self._zones)
 
     def _setting(self, snapshot: Snapshot, lever: str) -> Floats:

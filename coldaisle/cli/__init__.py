@@ -10,6 +10,7 @@ from coldaisle.cli.export import export
 from coldaisle.cli.plant import plant
 from coldaisle.cli.release import release
 from coldaisle.cli.run import run
+from coldaisle.cli.simulate import simulate
 from coldaisle.config.errors import InputError, RunError
 
 app = typer.Typer(
@@ -30,6 +31,7 @@ app.command()(check)
 app.command()(run)
 app.command()(release)
 app.command()(clear)
+app.command()(simulate)
 app.command()(plant)
 
 

@@ -1,0 +1,71 @@
+"""The one step from readings to approved writes. It does no I/O and reads no clock."""
+
+from dataclasses import dataclass
+
+from coldaisle.config.arrays import spread
+from coldaisle.config.layout import Layout
+from coldaisle.controller.plan import Plan, PlanRequest
+from coldaisle.controller.policy import Controller, ControllerState
+from coldaisle.models.commands import Event, Orders, Proposal
+from coldaisle.models.estimator import Estimator, EstimatorState
+from coldaisle.models.snapshot import Snapshot
+from coldaisle.models.throttle import ThermalEstimate
+from coldaisle.models.zone_air import hottest_inlet_c
+from coldaisle.safety.approved import Approved
+from coldaisle.safety.interlock import Interlock, InterlockState
+from coldaisle.safety.screen import Screen, ScreenState
+
+_NO_ORDERS = Orders()
+
+
+@dataclass(frozen=True)
+class Decision:
+    screened: Snapshot
+    thermal: ThermalEstimate
+    proposal: Proposal
+    approved: Approved
+    request: PlanRequest | None
+    """Set when a new plan is due. Its answer is an input to a later step."""
+    events: tuple[Event, ...]
+    """From every stage, the interlock's included."""
+
+
+@dataclass(frozen=True)
+class LoopState:
+    screen: ScreenState
+    estimator: EstimatorState
+    controller: ControllerState
+    interlock: InterlockState
+
+
+class Loop:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.screen = Screen(layout)
+        self.estimator = Estimator(layout)
+        self.controller = Controller(layout)
+        self.interlock = Interlock(layout)
+
+    @property
+    def state(self) -> LoopState:
+        """All that the loop remembers: with the same inputs, it gives the same decisions."""
+        return LoopState(
+            self.screen.state, self.estimator.state, self.controller.state, self.interlock.state
+        )
+
+    @state.setter
+    def state(self, state: LoopState) -> None:
+        self.screen.state, self.estimator.state = state.screen, state.estimator
+        self.controller.state, self.interlock.state = state.controller, state.interlock
+
+    def step(
+        self, snapshot: Snapshot, plan: Plan | None = None, orders: Orders = _NO_ORDERS
+    ) -> Decision:
+        screened = self.screen.apply(snapshot)
+        inlet_c = spread(hottest_inlet_c(self.layout, screened), self.layout.gpu_zone)
+        thermal = self.estimator.update(screened.time_s, screened.gpus, inlet_c)
+        budget_w = self.interlock.available_w(screened)
+        proposal, request, events = self.controller.step(screened, thermal, budget_w, plan)
+        approved = self.interlock.review(screened, proposal, orders)
+        events = (*thermal.events, *events, *approved.events)
+        return Decision(screened, thermal, proposal, approved, request, events)

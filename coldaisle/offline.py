@@ -1,0 +1,25 @@
+"""The loop with its planner in line, so that a simulation or a replay repeats exactly."""
+
+from coldaisle.config.layout import Layout
+from coldaisle.controller.plan import Plan
+from coldaisle.controller.planner import Planner
+from coldaisle.loop import Decision, Loop
+from coldaisle.models.snapshot import Snapshot
+
+
+class OfflineLoop:
+    """Each plan reaches the loop one step after it was asked for, however long it took."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.loop = Loop(layout)
+        self.plan: Plan | None = None
+        """The plan that the next step will be given, if any."""
+        self._planner = Planner(layout)
+
+    def step(self, snapshot: Snapshot) -> Decision:
+        return self.answer(self.loop.step(snapshot, self.plan))
+
+    def answer(self, decision: Decision) -> Decision:
+        """The slow half of `step`, for a caller that times the two apart."""
+        self.plan = self._planner.solve(decision.request) if decision.request else None
+        return decision

@@ -1,0 +1,1 @@
+"""Closed-loop runs of controllers on the simulated hall."""

@@ -1,0 +1,67 @@
+"""Runs one controller on the simulated hall, and scores it by the plant's own truth."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from coldaisle.config.errors import InputError
+from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.hall import Hall, Totals
+from coldaisle.loop import Decision
+from coldaisle.simulation.controllers import CONTROLLERS
+from coldaisle.simulation.setup import Setup
+
+Watcher = Callable[[Hall, Decision | None], None]
+"""Called after each control period."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    hours: float
+    totals: Totals
+    step_ms_p50: float
+    step_ms_p99: float
+    plan_ms_p50: float
+    warnings: dict[str, int]
+    """How often each kind of warning or error was raised."""
+
+    def as_json(self) -> dict[str, object]:
+        figures = asdict(self)
+        del figures["hours"]
+        return {**figures.pop("totals"), **figures}
+
+
+def simulate(setup: Setup, controller: str, watch: Watcher | None = None) -> Outcome:
+    check_controllers([controller])
+    hall = Hall(
+        Layout(setup.site),
+        setup.scenario,
+        setup.seed,
+        setup.hours,
+        setup.trace,
+        setup.rates,
+        setup.weather,
+    )
+    contender = CONTROLLERS[controller](hall)
+    warnings: Counter[str] = Counter()
+    while (left_s := hall.duration_s - hall.time_s) > 1e-6:
+        decision = contender.act()
+        if decision:
+            warnings.update(event.kind for event in decision.events if event.level != "info")
+        hall.advance(min(setup.site.control.period_s, left_s))
+        if watch:
+            watch(hall, decision)
+    timings = contender.timings
+    step_p50, step_p99 = np.percentile(timings.step_ms or [0.0], [50, 99]).tolist()
+    plan_p50 = float(np.median(timings.plan_ms or [0.0]))
+    return Outcome(
+        hall.duration_s / 3600, hall.totals(), step_p50, step_p99, plan_p50, dict(warnings)
+    )
+
+
+def check_controllers(controllers: Sequence[str]) -> None:
+    for name in controllers:
+        if name not in CONTROLLERS:
+            raise InputError(f"--controllers: {name!r} is not one of {', '.join(CONTROLLERS)}")
