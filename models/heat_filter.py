@@ -1,30 +1,35 @@
 """An extended Kalman filter on `models.thermal`, for every GPU at once.
 
-It tracks two temperatures and learns three parameters for each GPU. The GPU is the last axis of
-every array, so each line below is one pass over contiguous memory.
+It tracks two temperatures and learns six parameters for each GPU. The GPU is the last axis of
+every array, so each line below is one pass over contiguous memory. The priors and the noise levels
+were fitted once, to five recorded logs together (docs/estimation.md).
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, missing
+from coldaisle.config.arrays import Bools, Floats
 from coldaisle.config.layout import Layout
 from coldaisle.models import thermal
 
-SINK, AIR, FAST, SLOW, LOG_TAU = range(5)
-SIZE = 5
-PARAMETERS = slice(FAST, SIZE)
-_DIAGONAL = np.arange(SIZE)
+# Ordered so that the sink's motion and the core's reading each touch one run of rows.
+AIR, SINK_R, SINK_B, LOG_TAU, SINK, FAST_R, FAST_B, SOAK_R = range(8)
+SIZE = 8
+PARAMETERS = np.array([SINK_R, SINK_B, LOG_TAU, FAST_R, FAST_B, SOAK_R])
+MOVING, READ = slice(AIR, SINK + 1), slice(SINK, SIZE)
 
-ROUNDING_K2 = 1 / 12
-_UNKNOWN_AIR_C, _UNKNOWN_AIR_SD_K = 28.0, 12.0
+AIR_DRIFT_K2_PER_S = 0.002
+_SINK_DRIFT_K2_PER_S = 0.03
+_PARAMETER_DRIFT_PER_S = 3e-6
+_SOAK_SHARE = 0.42
+_UNKNOWN_AIR_C, _UNKNOWN_AIR_SD_K = 27.0, 5.5
 _PREHEAT_K, _PREHEAT_SD_K = 3.0, 4.0
-_UNSETTLED_SD_K = 3.0
-_AIR_DRIFT_K2_PER_S = 0.01
-_SINK_DRIFT_K2_PER_S = 0.005
-_PARAMETER_DRIFT_PER_S = 1e-5
-_NOISE_READINGS = 40
+_UNSETTLED_SD_K = 7.0
+_FIRST_NOISE_K2, _LEAST_NOISE_K2 = 0.9, 0.04
+_NOISE_READINGS = 120
+_BIAS_WEIGHT = 0.15
+_OUTLIER_SD2 = 27.0
 
 
 @dataclass(frozen=True)
@@ -32,110 +37,128 @@ class Belief:
     time_s: Floats
     """When each GPU's last reading was taken; NaN before its first."""
     mean: Floats
-    """Rows SINK to LOG_TAU."""
+    """Rows AIR to SOAK_R."""
     covariance: Floats
     power_w: Floats
+    """The last that was known."""
+    soak_w: Floats
     jitter_w2: Floats
     """The variance of a power sample about its neighbours."""
     noise_k2: Floats
     """The variance of a temperature reading about the model, as seen so far."""
-    surprise: Floats
-    """The last innovation, in standard deviations; 0 if the last step had none."""
+    bias: Floats
+    """The recent mean innovation, in standard deviations. A right model keeps it under 1."""
 
 
 class HeatFilter:
     def __init__(self, layout: Layout) -> None:
-        self._max_w = layout.gpu_max_w
+        self.max_w = layout.gpu_max_w
         fast = layout.per_gpu(thermal.prior_fast_k_per_w)
         slow = layout.per_gpu(thermal.prior_slow_k_per_w)
-        log_tau = np.log(layout.per_gpu(lambda gpu: gpu.model.tau_s))
-        self.prior = np.array([fast, slow, log_tau])
-        self.prior_variance = np.array([0.4 * fast, 0.4 * slow, np.full_like(fast, 0.4)]) ** 2
-        self._lowest = np.array([fast / 50, slow / 20, log_tau - 2])
-        self._highest = np.array([fast * 30, slow * 30, log_tau + 2.5])
-
-    def blank(self) -> Belief:
-        count = len(self._max_w)
-        return Belief(
-            missing(count),
-            np.full((SIZE, count), np.nan),
-            np.full((SIZE, SIZE, count), np.nan),
-            missing(count),
-            missing(count),
-            missing(count),
-            np.zeros(count),
-        )
+        tau_s = layout.per_gpu(lambda gpu: gpu.model.tau_s)
+        # The site file's one time constant is the weighted geometric mean of these two.
+        log_tau, self.soak_tau_s = np.log(tau_s / 2.15), 3 * tau_s
+        sink, soak = (1 - _SOAK_SHARE) * slow, _SOAK_SHARE * slow
+        self.prior = np.array([sink, -0.28 * slow, log_tau, fast, -0.26 * fast, soak])
+        spread = [0.32 * slow, 0.63 * slow, 0 * slow + 0.68, 0.42 * fast, 0.95 * fast, 0.5 * slow]
+        self._prior_variance = np.array(spread) ** 2
+        self.prior_covariance = np.eye(len(PARAMETERS))[:, :, None] * self._prior_variance
+        self._lowest = np.array([slow / 30, -5 * slow, log_tau - 1.2, fast / 50, -5 * fast, -slow])
+        self._highest = np.array([30 * slow, 5 * slow, log_tau + 3, 30 * fast, 5 * fast, 30 * slow])
 
     def start(
-        self, time_s: Floats, power_w: Floats, inlet_c: Floats, mean: Floats, variance: Floats
+        self, time_s: Floats, power_w: Floats, inlet_c: Floats, mean: Floats, covariance: Floats
     ) -> Belief:
-        """Before a first reading: roughly settled, with parameters of this mean and variance."""
+        """Just before a first reading: roughly settled, with these parameters."""
         count = len(time_s)
         blind = np.isnan(inlet_c)
-        air = np.where(blind, _UNKNOWN_AIR_C, inlet_c + _PREHEAT_K)
-        air_k2 = np.where(blind, _UNKNOWN_AIR_SD_K, _PREHEAT_SD_K) ** 2
-        x = np.vstack((air + mean[1] * power_w, air, mean))
-        cov = np.zeros((SIZE, SIZE, count))
-        cov[_DIAGONAL[PARAMETERS], _DIAGONAL[PARAMETERS]] = variance
-        cov[AIR, AIR] = cov[AIR, SINK] = cov[SINK, AIR] = air_k2
-        cov[SLOW, SINK] = cov[SINK, SLOW] = variance[1] * power_w
-        cov[SINK, SINK] = air_k2 + variance[1] * power_w**2 + _UNSETTLED_SD_K**2
-        jitter = (0.02 * self._max_w) ** 2
-        return Belief(time_s, x, cov, power_w, jitter, np.full(count, 0.3), np.zeros(count))
+        x, cov = np.zeros((SIZE, count)), np.zeros((SIZE, SIZE, count))
+        x[PARAMETERS], cov[PARAMETERS[:, None], PARAMETERS] = mean, covariance
+        x[AIR] = np.where(blind, _UNKNOWN_AIR_C, inlet_c + _PREHEAT_K)
+        cov[AIR, AIR] = np.where(blind, _UNKNOWN_AIR_SD_K, _PREHEAT_SD_K) ** 2
+        self._move_sink(x, cov, np.full(count, 1e6), power_w)
+        cov[SINK, SINK] += _UNSETTLED_SD_K**2
+        jitter, noise = (0.02 * self.max_w) ** 2, np.full(count, _FIRST_NOISE_K2)
+        return Belief(time_s, x, cov, power_w, power_w, jitter, noise, np.zeros(count))
 
     def step(
-        self,
-        old: Belief,
-        fresh: Bools,
-        time_s: Floats,
-        temp_c: Floats,
-        power_w: Floats,
-        air_rise_k: Floats,
+        self, old: Belief, fresh: Bools, dt: Floats, temp_c: Floats, power_w: Floats, air_k: Floats
     ) -> Belief:
-        """Advance the `fresh` GPUs to their readings' times, and correct them."""
-        dt = np.where(fresh, time_s - old.time_s, 0.0)
-        metered = fresh & ~np.isnan(power_w)
+        """Advance the `fresh` GPUs by `dt` to their readings, and everyone's air by `air_k`."""
+        metered, seen = fresh & ~np.isnan(power_w), fresh & ~np.isnan(temp_c)
         power = np.where(metered, power_w, old.power_w)
         change_w2 = (power - old.power_w) ** 2
         jitter = old.jitter_w2 + metered * (change_w2 / 2 - old.jitter_w2) / _NOISE_READINGS
-        unseen = np.where(metered, dt / (dt + 120), fresh)
-        unseen_w2 = (0.3 * self._max_w * unseen) ** 2
+        unseen_w2 = self.unseen_w(np.where(metered, dt, 1e6 * fresh)) ** 2
 
         x, cov = old.mean.copy(), old.covariance.copy()
-        x[AIR] += air_rise_k
-        mean_w = (power + old.power_w) / 2
-        self._predict(x, cov, dt, mean_w, jitter / 2 + change_w2 / 12 + unseen_w2)
+        x[AIR] += air_k
+        felt = thermal.felt_w(old.power_w, power, dt, self.soak_tau_s / 6)
+        soak = thermal.lagged(old.soak_w, felt, dt, self.soak_tau_s)
+        share = self._move_sink(x, cov, dt, felt)
+        cov[SINK, SINK] += (share * x[SINK_R]) ** 2 * (1.2 * (jitter + change_w2 / 6) + unseen_w2)
+        self._drift(cov, dt, old)
 
-        seen = fresh & ~np.isnan(temp_c)
-        error = np.where(seen, temp_c - thermal.core_c(x[SINK], power, x[FAST]), 0.0)
-        cross = cov[SINK] + cov[FAST] * power
-        model_k2 = cross[SINK] + cross[FAST] * power
-        total_k2 = model_k2 + old.noise_k2 + x[FAST] ** 2 * change_w2 / 12
-        surprise = error / np.sqrt(total_k2)
-        gain = cross * (seen / total_k2)
-        shrink = gain[:, None] * cross
-        shrink[PARAMETERS, PARAMETERS] *= metered
-        gain[PARAMETERS] *= metered
-        x += gain * error
-        cov -= shrink
-        np.clip(x[PARAMETERS], self._lowest, self._highest, out=x[PARAMETERS])
-        scale = 1 + (seen & metered) * (np.minimum(surprise**2, 9) - 1) / _NOISE_READINGS
-        noise = np.maximum(old.noise_k2 * scale, ROUNDING_K2)
-        return Belief(old.time_s + dt, x, cov, power, jitter, noise, surprise)
+        row = np.array([np.ones_like(power), power, thermal.bend_w(power, self.max_w), soak])
+        error = np.where(seen, temp_c - np.einsum("in,in->n", row, x[READ]), 0.0)
+        cross = np.einsum("in,ijn->jn", row, cov[READ])
+        # Temperature and power are not sampled at the same instant, which matters at a step.
+        total_k2 = np.einsum("in,in->n", row, cross[READ]) + old.noise_k2
+        total_k2 += self.prior[3] ** 2 * (0.6 * change_w2 + ~metered * unseen_w2)
+        surprise2 = error**2 / total_k2
+        weight = seen / (total_k2 * (1 + surprise2 / _OUTLIER_SD2))
+        self._correct(x, cov, cross, error, weight, seen & ~metered)
 
-    def _predict(self, x: Floats, cov: Floats, dt: Floats, power: Floats, power_w2: Floats) -> None:
-        tau = np.exp(x[LOG_TAU])
-        share = thermal.settled(dt, tau)
-        gap = x[AIR] + x[SLOW] * power - x[SINK]
+        trained = seen & metered
+        noise = old.noise_k2 * (1 + trained * (np.minimum(surprise2, 9) - 1) / _NOISE_READINGS)
+        surprise = np.copysign(np.sqrt(np.minimum(surprise2, 16)), error)
+        bias = old.bias + trained * _BIAS_WEIGHT * (surprise - old.bias)
+        noise = np.maximum(noise, _LEAST_NOISE_K2)
+        return Belief(old.time_s + dt, x, cov, power, soak, jitter, noise, bias)
+
+    def unseen_w(self, span_s: Floats) -> Floats:
+        """How far the mean power over a span may lie from samples at its ends."""
+        return 0.3 * self.max_w * span_s / (span_s + 240)
+
+    def _move_sink(self, x: Floats, cov: Floats, dt: Floats, power_w: Floats) -> Floats:
+        """Only the sink moves, so the Jacobian is the identity but for one row."""
+        spans = dt * np.exp(-x[LOG_TAU])
+        keep = np.exp(-spans)
+        share = 1 - keep
+        bend = thermal.bend_w(power_w, self.max_w)
+        gap = x[AIR] + x[SINK_R] * power_w + x[SINK_B] * bend - x[SINK]
         x[SINK] += share * gap
-        # Only the sink moves, so the Jacobian is the identity but for this one row.
-        keep = 1 - share
-        row = np.array([keep, share, 0 * share, share * power, -gap * keep * dt / tau])
-        cross = np.einsum("in,ijn->jn", row, cov)
-        cross[SINK] = np.einsum("in,in->n", row, cross)
-        cross[SINK] += (share * x[SLOW]) ** 2 * power_w2 + _SINK_DRIFT_K2_PER_S * tau * share
+        row = np.array([share, share * power_w, share * bend, -gap * keep * spans, keep])
+        cross = np.einsum("in,ijn->jn", row, cov[MOVING])
+        cross[SINK] = np.einsum("in,in->n", row, cross[MOVING])
         cov[SINK] = cov[:, SINK] = cross
-        cov[AIR, AIR] += _AIR_DRIFT_K2_PER_S * dt
-        drift = np.minimum(_PARAMETER_DRIFT_PER_S * dt, 1)
-        for i, variance in enumerate(self.prior_variance, FAST):
-            cov[i, i] += drift * variance
+        return share
+
+    def _drift(self, cov: Floats, dt: Floats, old: Belief) -> None:
+        diagonal = cov.reshape(SIZE * SIZE, -1)[:: SIZE + 1]
+        # A run of errors on one side means that something has changed: follow the readings.
+        upset_k2 = np.maximum(np.abs(old.bias) - 1, 0) ** 2 * old.noise_k2 * np.minimum(dt, 5)
+        span = np.minimum(dt, 1e4)
+        diagonal[AIR] += AIR_DRIFT_K2_PER_S * span + upset_k2
+        diagonal[SINK] += _SINK_DRIFT_K2_PER_S * np.minimum(dt, 30) + upset_k2 / 4
+        # Under a steady load little can be learned; doubt then returns to the prior and no further.
+        variance = diagonal[PARAMETERS]
+        room = np.maximum(self._prior_variance - variance, 0)
+        diagonal[PARAMETERS] = variance + _PARAMETER_DRIFT_PER_S * span * room
+
+    def _correct(
+        self, x: Floats, cov: Floats, cross: Floats, error: Floats, weight: Floats, unmetered: Bools
+    ) -> None:
+        """Without the power, a temperature corrects the sink alone and teaches nothing."""
+        if unmetered.any():
+            sink_gain = cross[SINK] * weight * unmetered
+            x[SINK] += sink_gain * error
+            cov[SINK] -= sink_gain * cross
+            cov[:, SINK] = cov[SINK]
+            weight = weight * ~unmetered
+        x += cross * (weight * error)
+        # The same factor on both sides keeps the covariance exactly symmetric.
+        root = cross * np.sqrt(weight)
+        for line, factor in zip(cov, root, strict=True):
+            line -= factor * root
+        x[PARAMETERS] = np.minimum(np.maximum(x[PARAMETERS], self._lowest), self._highest)

@@ -1,10 +1,13 @@
 """How a GPU heats. Each equation takes floats, NumPy arrays or CasADi symbols alike.
 
-    τ · d(sink)/dt = air + R_slow · P − sink        the heat sink, over tens of seconds
-    core           = sink + R_fast · P              the die, within a second
+    τ_sink · d(sink)/dt = air + R_sink · P + B_sink · bend(P) − sink       tens of seconds
+    τ_soak · d(soak)/dt = P − soak                                         minutes
+    core = sink + R_soak · soak + R_fast · P + B_fast · bend(P)            within a second
 
-P is board power (W), R a thermal resistance (K/W), and air the temperature (°C) that the GPU
-would settle at with no power: the inlet, plus recirculation and its neighbours' heat.
+P is board power (W), and R and B are thermal resistances (K/W). `air` is where the GPU would
+settle with no power (°C): the inlet, plus recirculation and its neighbours' heat. `soak` (W) is
+the power as the baseboard and chassis feel it. The B terms bend the line: fans speed up with the
+load, and an idle card's power is mostly not in its die.
 """
 
 from typing import Any, TypeAlias
@@ -16,8 +19,8 @@ from coldaisle.config.compute import GpuType
 Value: TypeAlias = Any
 """A float, a NumPy array or a CasADi expression. CasADi has no types to name."""
 
-_FAST_RISE_K = 17.0
-_SLOW_RISE_K = 26.0
+_FAST_RISE_K = 18.0
+_SLOW_RISE_K = 23.5
 
 
 def prior_fast_k_per_w(gpu: GpuType) -> float:
@@ -26,20 +29,33 @@ def prior_fast_k_per_w(gpu: GpuType) -> float:
 
 
 def prior_slow_k_per_w(gpu: GpuType) -> float:
+    """R_sink + R_soak."""
     return gpu.model.slow_k_per_w or _SLOW_RISE_K / gpu.max_power_w
 
 
+def bend_w(power_w: Value, max_w: Value) -> Value:
+    """A parabola that is 0 at no power and at full power, and straight well above that."""
+    return power_w * (1 - np.fmin(power_w / max_w, 1.25))
+
+
+def rise_k(power_w: Value, max_w: Value, k_per_w: Value, bend_k_per_w: Value) -> Value:
+    """R · P + B · bend(P)."""
+    return k_per_w * power_w + bend_k_per_w * bend_w(power_w, max_w)
+
+
 def settled(elapsed_s: Value, tau_s: Value) -> Value:
-    """The share of a step that the sink has covered: 1 − exp(−t/τ)."""
+    """The share of a step that a first-order lag has covered: 1 − exp(−t/τ)."""
     return 1 - np.exp(-elapsed_s / tau_s)
 
 
-def sink_after_c(
-    sink_c: Value, air_c: Value, power_w: Value, slow_k_per_w: Value, share: Value
-) -> Value:
-    """Exact for constant air and power. `share` is `settled(elapsed_s, tau_s)`."""
-    return sink_c + share * (air_c + slow_k_per_w * power_w - sink_c)
+def lagged(value: Value, target: Value, elapsed_s: Value, tau_s: Value) -> Value:
+    """A first-order lag after `elapsed_s`. Exact while the target is constant."""
+    return value + settled(elapsed_s, tau_s) * (target - value)
 
 
-def core_c(sink_c: Value, power_w: Value, fast_k_per_w: Value) -> Value:
-    return sink_c + fast_k_per_w * power_w
+def felt_w(before_w: Value, after_w: Value, elapsed_s: Value, tau_s: Value) -> Value:
+    """The constant power that heats like a ramp between two samples.
+
+    Their mean over a short step, and nearer the later one over a long step.
+    """
+    return after_w + (before_w - after_w) * 3 / (6 + elapsed_s / tau_s)

@@ -1,20 +1,39 @@
-"""What the estimator knows at one instant, and how far each GPU is from throttling."""
+"""What the estimator knows at one instant: how far each GPU is from throttling, in K, s and W."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats
 from coldaisle.models import thermal
 from coldaisle.models.commands import Event
+from coldaisle.models.course import Course
+from coldaisle.models.heat_filter import AIR_DRIFT_K2_PER_S, FAST_B, SINK_B
 
-CAUTION_SD = 1.645
-"""Standard deviations from the median to the 5% and the 95% quantile."""
+LOOKAHEAD_S = 1800.0
+"""A time to throttle beyond this is reported as infinite."""
+
+_CAUTION_SD = 1.645
+"""From the median to the 5% or the 95% quantile."""
+_TIMES_S = np.array([0, 3, 8, 16, 28, 45, 75, 130, 220, 400, 800, LOOKAHEAD_S])[:, None]
+_SETTLED_S = 300.0
+_SIDES = np.array([1.0, 0.0, -1.0])[:, None, None]
+_BURSTS_PER_S = 0.37
+_BURST_SIZE = 2.0
+_WANDER = 0.5
+_WANDER_S = 120.0
+# The largest of n bursts is ln(n / Λ) mean bursts high, where 1 − exp(−Λ) is the quantile.
+_HAZARDS = -np.log(1 - np.array([0.05, 0.5, 0.95]))[:, None, None]
+_LARGEST = _BURST_SIZE * np.log(np.maximum(_BURSTS_PER_S * _TIMES_S / _HAZARDS, 1))
 
 
 @dataclass(frozen=True)
 class ThermalEstimate:
-    """Arrays over GPUs, as of now. NaN for a GPU that has never been read."""
+    """Arrays over GPUs, as of now. NaN for a GPU that has never been read.
+
+    Near `power_w`, core = sink + fast · P at once, and it settles at air + (fast + slow) · P.
+    """
 
     core_c: Floats
     memory_c: Floats
@@ -22,63 +41,128 @@ class ThermalEstimate:
     sink_c: Floats
     air_c: Floats
     power_w: Floats
-    """The recent mean, at which the times to throttle are worked out."""
+    """The recent mean."""
     headroom_k: Floats
     """The least of the core's, the memory's and the margin that the GPU reports."""
-    headroom_sd_k: Floats
     fast_k_per_w: Floats
     slow_k_per_w: Floats
     tau_s: Floats
-    time_to_throttle_s: Floats
-    """The median. Infinite if never, 0 while throttling."""
-    time_to_throttle_low_s: Floats
-    """The 5% quantile: the cautious one."""
-    time_to_throttle_high_s: Floats
-    """The 95% quantile."""
+    """One time constant for the whole slow path."""
     memory_first: Bools
     """The memory, not the core, is what would throttle."""
+    throttling: Bools
     model_poor: Bools
-    """Recent readings disagree with the model by more than its noise explains."""
+    """Recent readings disagree with the model, all on one side or by several K."""
     degrading: Bools
+    """This GPU's cooling path, or its whole server's, has become worse than it was."""
     events: tuple[Event, ...]
-    sink_limit_c: Floats
-    """A row for each limit (core, memory, margin): the sink at which it is reached at 0 W."""
+
+    course: Course
+    base_headroom_k: Floats
+    """The headroom if the GPU drew exactly `power_w` now."""
     limit_k_per_w: Floats
-    """In the same rows: how much of each limit a watt takes at once."""
+    """What a watt takes from the headroom besides heating the core: memory may heat faster."""
+    doubt_k2: Floats
+    """Variance that the filter does not know of: old readings, and a run of errors."""
+    noise_k2: Floats
+    burst_w: Floats
+    """The mean excess of a power sample over `power_w`, counting those below as 0."""
+    ceiling_w: Floats
+
+    @cached_property
+    def headroom_sd_k(self) -> Floats:
+        return np.sqrt(self._variance_now_k2 + self.doubt_k2 + self.noise_k2)
+
+    @property
+    def time_to_throttle_s(self) -> Floats:
+        """The median, if the load stays as it has been. 0 while throttling."""
+        return self._quantiles_s[1]
+
+    @property
+    def time_to_throttle_low_s(self) -> Floats:
+        """The cautious quantile: one time in twenty, it throttles sooner."""
+        return self._quantiles_s[0]
+
+    @property
+    def time_to_throttle_high_s(self) -> Floats:
+        """One time in twenty, it throttles later."""
+        return self._quantiles_s[2]
 
     def power_limit_w(self, horizon_s: float, margin_k: float | Floats) -> Floats:
         """The highest constant power from now that keeps this headroom through the horizon.
 
         It allows for the uncertainty, is never negative, and may exceed the card's maximum.
         """
-        room = self.sink_limit_c - (self.sink_c + margin_k + CAUTION_SD * self.headroom_sd_k)
-        share = thermal.settled(horizon_s, self.tau_s)
-        # The sink moves one way only, so the worst moment is the first or the last.
-        first = room / self.limit_k_per_w
-        last = (room - share * (self.air_c - self.sink_c)) / (
-            self.limit_k_per_w + share * self.slow_k_per_w
-        )
-        limit: Floats = np.maximum(np.fmin.reduce(np.minimum(first, last)), 0)
-        return limit
+        # With two time constants, the worst moment can lie between the first and the last.
+        rise_k, core_k_per_w = self.course.ahead(np.array([[0], [horizon_s / 3], [horizon_s]]))
+        room_k = self.base_headroom_k - margin_k - rise_k
+        k_per_w = core_k_per_w + self.limit_k_per_w
+        bold_w = self.power_w + (room_k / k_per_w).min(axis=0)
+        bold_w = np.minimum(np.maximum(bold_w, 0), self.course.max_w)
+        variance = self.course.variance_ahead_k2(horizon_s, bold_w) + self.doubt_k2 + self.noise_k2
+        extra_w = ((room_k - _CAUTION_SD * np.sqrt(variance)) / k_per_w).min(axis=0)
+        limit_w: Floats = np.maximum(self.power_w + extra_w, 0)
+        return limit_w
 
     def steady_headroom_k(self, power_w: float | Floats) -> Floats:
         """Where the headroom settles at this power. Each K of warmer air takes 1 K from it."""
-        least: Floats = np.fmin.reduce(self._steady_headrooms_k(power_w))
-        return least
+        settled_k = self.base_headroom_k - self.course.sink_gap_k - self.course.soak_gap_k
+        return settled_k - self.steady_k_per_w(power_w) * (power_w - self.power_w)
 
     def steady_k_per_w(self, power_w: float | Floats) -> Floats:
-        """How much steady headroom one more watt takes, at this power. Positive."""
-        headrooms = self._steady_headrooms_k(power_w)
-        binding = np.where(headrooms == np.fmin.reduce(headrooms), self.limit_k_per_w, np.nan)
-        slope: Floats = np.fmax.reduce(binding) + self.slow_k_per_w
+        """How much steady headroom a watt takes, between the recent power and this. Positive."""
+        course = self.course
+        to_full = self.fast_k_per_w + self.slow_k_per_w + self.limit_k_per_w
+        bend = (course.mean[FAST_B] + course.mean[SINK_B]) * np.maximum(
+            1 - power_w / course.max_w, 0
+        )
+        slope: Floats = np.maximum(to_full + bend, to_full / 2)
         return slope
 
-    def _steady_headrooms_k(self, power_w: float | Floats) -> Floats:
-        return self.sink_limit_c - self.air_c - (self.limit_k_per_w + self.slow_k_per_w) * power_w
+    @cached_property
+    def _variance_now_k2(self) -> Floats:
+        return self.course.variance_now_k2(self.power_w)
+
+    @cached_property
+    def _quantiles_s(self) -> tuple[Floats, ...]:
+        """When the headroom, closing as the sink warms, is first crossed by a burst of power.
+
+        A served load throttles on a burst, long before its mean would. Bursts are taken to
+        have an exponential tail, cut off at the power limit.
+        """
+        course = self.course
+        rise_k, core_k_per_w = course.ahead(_TIMES_S)
+        room_k = self.base_headroom_k - rise_k
+        times = np.where(np.isnan(room_k[0]), np.nan, np.full((3, 1), np.inf))
+
+        settled_k2 = course.variance_ahead_k2(_SETTLED_S, self.power_w)
+        settled_k2 -= AIR_DRIFT_K2_PER_S * _SETTLED_S
+        variance = thermal.lagged(self._variance_now_k2, settled_k2, _TIMES_S, self.tau_s)
+        variance += self.doubt_k2 + _AIR_Q * _TIMES_S
+        wander_k = _WANDER * self.burst_w * core_k_per_w
+        variance += wander_k**2 * thermal.settled(_TIMES_S, _WANDER_S)
+        quick = self.fast_k_per_w + self.limit_k_per_w
+        top_k = quick * np.maximum(self.ceiling_w - self.power_w, 0)
+        burst_k = quick * self.burst_w
+
+        reach_k = np.minimum(_LARGEST[0] * burst_k, top_k) + _CAUTION_SD * np.sqrt(variance)
+        near = np.flatnonzero((room_k <= reach_k).any(axis=0))
+        if len(near):
+            peak_k = np.minimum(_LARGEST * burst_k[near], top_k[near])
+            spread_k = np.sqrt((peak_k - peak_k[1]) ** 2 + _CAUTION_SD**2 * variance[:, near])
+            times[:, near] = _first_zero_s(room_k[:, near] - peak_k[1] - _SIDES * spread_k)
+        return tuple(np.where(self.throttling, 0.0, times))
 
 
-def time_to_reach_s(now_k: Floats, steady_k: Floats, tau_s: Floats) -> Floats:
-    """When a headroom that decays from `now_k` toward `steady_k` crosses zero."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        crossing = tau_s * np.log(1 - now_k / steady_k)
-    return np.where(now_k <= 0, 0.0, np.where(steady_k >= 0, np.inf, crossing))
+_AIR_Q = AIR_DRIFT_K2_PER_S
+
+
+def _first_zero_s(left_k: Floats) -> Floats:
+    """For values at `_TIMES_S` along the middle axis."""
+    crossed = left_k <= 0
+    after = crossed.argmax(axis=1)
+    before = np.maximum(after - 1, 0)
+    high_k, low_k = (np.take_along_axis(left_k, i[:, None], 1)[:, 0] for i in (before, after))
+    start_s, end_s = _TIMES_S[before, 0], _TIMES_S[after, 0]
+    time_s = start_s + (end_s - start_s) * high_k / np.maximum(high_k - low_k, 1e-9)
+    return np.where(crossed.any(axis=1), time_s, np.inf)
