@@ -1,0 +1,185 @@
+"""Which column of a table holds what, and in which unit."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from coldaisle.drivers.logs.findings import Findings
+from coldaisle.drivers.logs.numbers import read_numbers, unit_in
+from coldaisle.drivers.logs.options import ColumnMap, LogOptions
+from coldaisle.drivers.logs.table import Table
+from coldaisle.drivers.logs.vocabulary import QUANTITY_UNITS, UNITS, Meaning, meaning_of
+
+_HOW = "name the columns with --columns, such as timestamp,index,-,temperature.gpu,power.draw"
+_NOT_THE_GPU = re.compile(
+    r"cpu|mem|hbm|inlet|ambient|room|air|water|fan|limit|cap|max|min|node|total|sys|state|pred"
+)
+_HOTTEST_C = 125
+_MOST_W = 5_000
+
+
+@dataclass(frozen=True)
+class Columns:
+    fields: dict[str, int]
+    """The column of each field that was found."""
+    units: dict[str, str | None]
+    slowdowns: tuple[int, ...]
+    """Columns that are not zero during thermal slowdown."""
+    per_gpu: bool
+    """Each row is one GPU's readings."""
+
+
+def with_names(table: Table, options: LogOptions, comma: bool, findings: Findings) -> Table:
+    """The table, with --columns applied or a missing header made up from its cells."""
+    if options.columns:
+        return replace(table, names=tuple("" if n == "-" else n for n in options.columns))
+    if any(table.names):
+        return table
+    guesses = [_guess(table.sample[str(i)].drop_nulls(), comma) for i in range(len(table.names))]
+    named = [guess for guess in guesses if guess]
+    if len(set(named)) < len(named) or not {"temperature.gpu", "power.draw"} <= set(named):
+        raise findings.error(f"it has {len(guesses)} columns and no header: {_HOW}")
+    findings.note(f"no header, so read as --columns {','.join(g or '-' for g in guesses)}")
+    return replace(table, names=tuple(guesses))
+
+
+def _guess(cells: pl.Series, comma: bool) -> str:
+    """Where nvidia-smi writes units, only indexes and temperatures are bare numbers."""
+    if cells.str.contains(r"\d:\d\d").mean() or 0:
+        return "timestamp"
+    if cells.str.starts_with("GPU-").any():
+        return "uuid"
+    if cells.str.contains(r"^(NVIDIA|Tesla|Quadro|GeForce) ").any():
+        return "name"
+    if unit_in(cells, comma) == "W":
+        return "power.draw"
+    bare = cells.cast(pl.Float64, strict=False).drop_nulls().to_numpy()
+    if not len(bare):
+        return ""
+    if bare.min() > 1e9:
+        return "timestamp"
+    return "index" if bare.min() < 8 and bare.max() < 16 else "temperature.gpu"
+
+
+def find_map(options: LogOptions, findings: Findings, name: str, alone: bool) -> ColumnMap | None:
+    for entry in options.maps:
+        if entry.matches(findings.path, name, alone):
+            findings.used_maps.add(entry)
+            return entry
+    return None
+
+
+def find_columns(table: Table, options: LogOptions, comma: bool, findings: Findings) -> Columns:
+    meanings = [_meaning(name, options, findings) for name in table.names]
+    found: dict[str, list[int]] = defaultdict(list)
+    for i, meaning in enumerate(meanings):
+        if meaning.field and _fits(meaning, table.sample[str(i)]):
+            found[meaning.field].append(i)
+
+    def empty(i: int) -> bool:
+        return not table.sample[str(i)].str.contains(r"\w\w|\d").any() or bool(
+            table.sample[str(i)].str.contains(r"(?i)N/A|not supp").all()
+        )
+
+    for candidates in found.values():
+        candidates.sort(key=lambda i: (empty(i), not meanings[i].says_gpu, meanings[i].rank))
+    if "time" not in found:
+        dated = (i for i in range(len(meanings)) if _holds_dates(table.sample[str(i)]))
+        if (first := found.pop("date", [next(dated, None)])[0]) is not None:
+            found["time"] = [first]
+
+    names_gpus = any(meanings[i].says_gpu for field in found.values() for i in field)
+    per_gpu = "value" not in found and (names_gpus or {"temp_c", "power_w"} <= found.keys())
+    if per_gpu:
+        _by_elimination(table, meanings, found, findings)
+        per_gpu = not found.keys().isdisjoint(QUANTITY_UNITS)
+    slowdowns = tuple(found.pop("slowdown", ()))
+    fields = {field: candidates[0] for field, candidates in found.items()}
+    units = {field: meanings[i].unit for field, i in fields.items()}
+    for field in fields.keys() & QUANTITY_UNITS if per_gpu else ():
+        _refuse_twins(field, found[field], meanings, table, findings)
+        cells, name = table.sample[str(fields[field])], table.names[fields[field]]
+        units[field] = gpu_unit(field, units[field], cells, name, comma, findings)
+    return Columns(fields, units, slowdowns, per_gpu)
+
+
+def _meaning(name: str, options: LogOptions, findings: Findings) -> Meaning:
+    own = meaning_of(name)
+    entry = find_map(options, findings, name, alone=False) if name else None
+    if entry is None or (own.field == "time" and "*" in entry.pattern):
+        return own
+    field = meaning_of(entry.target).field if entry.target else own.field
+    if own.field == "value" or (field in QUANTITY_UNITS and "*" in entry.pattern):
+        return own  # it names series, not the columns of one GPU
+    return Meaning(
+        field, -1, entry.unit or own.unit, field in QUANTITY_UNITS and bool(entry.target)
+    )
+
+
+def _fits(meaning: Meaning, cells: pl.Series) -> bool:
+    """Whether the unit and the cells bear the name out."""
+    if meaning.field == "index" and not meaning.says_gpu:
+        return len(cells) <= 16 or cells.n_unique() < len(cells)
+    wanted = "s" if meaning.field == "time" else QUANTITY_UNITS.get(meaning.field or "")
+    return not wanted or not meaning.unit or UNITS[meaning.unit][0] == wanted
+
+
+def _holds_dates(cells: pl.Series) -> bool:
+    return cells.str.contains(r"\d:\d\d|^1\d{9}(\d{3})*([.,]\d+)?$").sum() * 2 > len(cells)
+
+
+def _by_elimination(
+    table: Table, meanings: list[Meaning], found: dict[str, list[int]], findings: Findings
+) -> None:
+    """Take an unfamiliar name if it is the only one that could be the temperature or power."""
+    for field, word in (("temp_c", "temp"), ("power_w", "pow|pwr|watt")):
+        maybe = [
+            i
+            for i, name in enumerate(table.names)
+            if not meanings[i].field
+            and re.search(word, name.lower())
+            and not _NOT_THE_GPU.search(name.lower())
+        ]
+        if field in found or not maybe:
+            continue
+        if len(maybe) > 1:
+            names = " or ".join(repr(table.names[i]) for i in maybe[:3])
+            raise findings.error(f"{field} could be {names}: {_HOW}")
+        found[field] = maybe
+        findings.note(f"{table.names[maybe[0]]!r} is read as {field}; --columns says otherwise")
+
+
+def _refuse_twins(
+    field: str, candidates: list[int], meanings: list[Meaning], table: Table, findings: Findings
+) -> None:
+    if field in ("temp_c", "power_w") and len(candidates) > 1:
+        first, second = candidates[:2]
+        if meanings[first] == meanings[second] and len(table.names[first]) == len(
+            table.names[second]
+        ):
+            raise findings.error(
+                f"columns {first + 1} and {second + 1} could both be {field}: {_HOW}"
+            )
+
+
+def gpu_unit(
+    field: str, stated: str | None, cells: pl.Series, name: str, comma: bool, findings: Findings
+) -> str | None:
+    """The unit of a GPU quantity: as stated, or the usual one if the values allow it."""
+    usual = QUANTITY_UNITS[field]
+    unit = unit_in(cells, comma) or stated
+    if unit or not usual:
+        return unit if usual else None
+    values = read_numbers(cells, comma)["number"]
+    high = values.filter(values < 1e9).quantile(0.9) or 0
+    if usual == "W" and high > _MOST_W:
+        findings.note(f"{name!r} is read as mW, since no GPU draws {high:,.0f} W")
+        return "mW"
+    if usual == "C" and high > _HOTTEST_C:
+        raise findings.error(
+            f"{name!r} reads {high:g}, too hot for °C: give its unit, "
+            f"as in --map '{name}=:F' or --columns '...,temperature.gpu [F],...'"
+        )
+    return usual
