@@ -4,11 +4,15 @@ import sys
 
 import typer
 
+from coldaisle.cli.agent import agent
+from coldaisle.cli.certs import certs
 from coldaisle.cli.check import check
 from coldaisle.cli.clear import clear
 from coldaisle.cli.export import export
+from coldaisle.cli.init import init
 from coldaisle.cli.plant import plant
 from coldaisle.cli.release import release
+from coldaisle.cli.replay import replay
 from coldaisle.cli.run import run
 from coldaisle.cli.simulate import simulate
 from coldaisle.config.errors import InputError, RunError
@@ -27,10 +31,14 @@ def _root() -> None:
     pass
 
 
+app.command()(replay)
+app.command()(init)
 app.command()(check)
 app.command()(run)
 app.command()(release)
 app.command()(clear)
+app.command()(agent)
+app.command()(certs)
 app.command()(simulate)
 app.command()(plant)
 

@@ -74,13 +74,15 @@ class Agent:
 
     async def report(self) -> Report:
         now_s, tenancy = self._clock(), self._tenancy
+        gateway, epoch, sequence = self._newest()
         return Report(
             version=1,
             session=tenancy.session,
             clock_s=now_s,
             active=self._ledger is not None and not self._stopping,
-            gateway=tenancy.gateway,
-            epoch=self._newest()[1],
+            gateway=gateway,
+            epoch=epoch,
+            sequence=sequence,
             held=now_s < tenancy.until_s,
             age_s=now_s - self._read_s,
             fault=self._fault,
@@ -130,7 +132,7 @@ class Agent:
             await self.step()
         return await self.report()
 
-    async def step(self) -> None:
+    async def step(self, quiet: bool = False) -> None:
         """Read the GPUs, write what is due, and read it back."""
         async with self._stepping:
             self._wake.clear()
@@ -145,7 +147,8 @@ class Agent:
                 for custody in self._custodies.values():
                     custody.lose_sight()
             self._publish()
-            self._log()
+            if not quiet:
+                self._log()
             done.set()
 
     def _newest(self) -> tuple[str, int, int]:

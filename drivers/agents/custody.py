@@ -52,8 +52,9 @@ class Custody:
 
     @property
     def outstanding(self) -> bool:
-        cap_left = self.held.found_w is not None and self.guard.cap_w is None
-        return self.lease is not None or self.held.ceiling_mhz is not None or cap_left
+        guard_alone = self.lease is None and self.guard.cap_w is not None
+        cap_left = self.held.found_w is not None and not guard_alone
+        return cap_left or self.held.ceiling_mhz is not None
 
     @property
     def binding_lease(self) -> Lease | None:
@@ -111,9 +112,9 @@ class Custody:
         elif gpu.cap_w is not None:
             self.guard = watch(self.guard, _heat(gpu, gpu.cap_w, bounds), guard_k, now_s)
         known = gpu.cap_w is not None or gpu.max_cap_w is None
-        if self.lease is not None and known and is_spent(self.lease, bounds, now_s):
-            self.lease = None
         lease = self.binding_lease
+        if lease is not None and known and is_spent(lease, bounds, now_s):
+            lease = self.lease = None
         allowed = allow(gpu.uuid, bounds, lease, self.guard.cap_w, now_s)
 
         due: list[Lever] = []

@@ -52,7 +52,7 @@ class Ledger:
             raise RunError(f"the agent's record is not one this version reads: {error}") from None
         custodies = {}
         for uuid, kept in entry.gpus.items():
-            lease = kept.terms and grant(kept.terms, kept.lease_s, now_s, now_s)
+            lease = grant(kept.terms, kept.lease_s, now_s, now_s) if kept.terms else None
             # A reboot undoes every write, but the GPU's share of the budget still stands.
             custodies[uuid] = Custody(kept.held if entry.boot == self._boot else Held(), lease)
         until_s = now_s + max((kept.lease_s for kept in entry.gpus.values()), default=0.0)

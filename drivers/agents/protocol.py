@@ -14,7 +14,6 @@ from coldaisle.drivers.faults import Faults
 from coldaisle.drivers.gpu.backend import Gpu, Uuid
 from coldaisle.safety.lease import Claim, Terms
 
-DEFAULT_PORT = 9477
 REPORT_PATH = "/v1/gpus"
 COMMAND_PATH = "/v1/lease"
 MAX_GPUS = 128
@@ -53,7 +52,8 @@ class Report(Struct, frozen=True, gc=False):
     active: bool
     gateway: str
     """The last one obeyed."""
-    epoch: int
+    epoch: _Count
+    sequence: _Count
     held: bool
     """Whether that gateway's lease still runs."""
     age_s: Annotated[float, Meta(ge=0)]
@@ -63,6 +63,17 @@ class Report(Struct, frozen=True, gc=False):
     gpus: Annotated[list[GpuStatus], Meta(max_length=MAX_GPUS)]
     outstanding: list[Uuid]
     """GPUs with something still to hand back, even if they cannot be read now."""
+
+    def obstacle(self, uuid: str) -> str:
+        """What stops a write to this GPU, if anything."""
+        status = next((status for status in self.gpus if status.gpu.uuid == uuid), None)
+        return self.fault or ((status.gpu.fault or status.problem) if status else "it has gone")
+
+    def leftovers(self) -> list[str]:
+        return [
+            f"{uuid} is not handed back: {self.obstacle(uuid) or 'the agent is still at it'}"
+            for uuid in self.outstanding
+        ]
 
 
 class Command(Struct, frozen=True, gc=False):

@@ -78,3 +78,16 @@ class Backend(Protocol):
 
     async def set_ceiling(self, allowed: Allowed) -> None:
         """A ceiling of None resets the clocks."""
+
+
+def checked(allowed: Allowed) -> Allowed:
+    """A back end's guard against a look-alike that never passed through `safety/`."""
+    if not isinstance(allowed, Allowed):
+        raise TypeError("only a lease can allow a write to a GPU")
+    return allowed
+
+
+def locked_clocks(gpu: Gpu, ceiling_mhz: float) -> tuple[int, int]:
+    """The range to lock. It starts at the lowest clock, so it is a ceiling and not a pin."""
+    low_mhz = int(gpu.min_clock_mhz or 0)
+    return low_mhz, max(low_mhz, int(min(ceiling_mhz, gpu.max_clock_mhz or 2**16)))

@@ -1,0 +1,69 @@
+"""`coldaisle agent`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from coldaisle.cli.address import parse_listen
+from coldaisle.cli.run import JsonLogs
+from coldaisle.config.errors import InputError
+from coldaisle.safety.guard import DEFAULT_MARGIN_K
+
+
+def agent(
+    active: Annotated[
+        bool, typer.Option("--active", help="Set caps and clock ceilings, and run the guard.")
+    ] = False,
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Off loopback it needs the three TLS files.")
+    ] = "127.0.0.1:9477",
+    backend: Annotated[Literal["nvml", "smi"], typer.Option(help="NVML or nvidia-smi.")] = "nvml",
+    state_dir: Annotated[Path, typer.Option(help="Where what was found is kept.")] = Path(
+        "/var/lib/coldaisle-agent"
+    ),
+    ca_file: Annotated[Path | None, typer.Option(help="ca.crt from `coldaisle certs`.")] = None,
+    cert_file: Annotated[Path | None, typer.Option(help="This server's certificate.")] = None,
+    key_file: Annotated[Path | None, typer.Option(help="This server's private key.")] = None,
+    guard_k: Annotated[
+        float, typer.Option(metavar="K", help="Cut a GPU's cap at this little thermal margin.")
+    ] = DEFAULT_MARGIN_K,
+    release: Annotated[
+        bool, typer.Option("--release", help="Hand back what a crashed agent left, and exit.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="With --release: even above the power budget's share.")
+    ] = False,
+    json_logs: JsonLogs = False,
+) -> None:
+    """Serve this machine's GPUs to a gateway. Without --active it only reads."""
+    if force and not release:
+        raise InputError("--force goes with --release")
+    if not 0 <= guard_k <= 20:
+        raise InputError(f"--guard-k should be from 0 to 20, not {guard_k:g}")
+    host, port = parse_listen(listen)
+
+    import asyncio
+
+    from coldaisle.drivers.agents import service
+    from coldaisle.drivers.agents.protocol import is_loopback
+    from coldaisle.drivers.agents.tls import tls_context
+    from coldaisle.logs import configure_logging
+    from coldaisle.notify import notify
+
+    configure_logging(json_logs)
+    if release:
+        asyncio.run(service.release(backend, state_dir, force))
+        return
+    tls = None
+    if ca_file and cert_file and key_file:
+        tls = tls_context(ca_file, cert_file, key_file, server=True)
+    elif ca_file or cert_file or key_file:
+        raise InputError("--ca-file, --cert-file and --key-file go together")
+    elif not is_loopback(host):
+        raise InputError(
+            f"--listen: {host} is not loopback, so it needs --ca-file, --cert-file and "
+            "--key-file; `coldaisle certs` makes them"
+        )
+    writes_to = state_dir if active else None
+    asyncio.run(service.serve(backend, writes_to, guard_k, (host, port), tls, notify))

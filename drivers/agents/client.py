@@ -1,0 +1,129 @@
+"""Calls to node agents, within limits of time and size."""
+
+import asyncio
+import ssl
+from typing import Self
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from coldaisle.config.compute import AgentAccess
+from coldaisle.config.errors import InputError
+from coldaisle.drivers.agents.protocol import (
+    COMMAND_PATH,
+    MAX_REPORT_BYTES,
+    REPORT_PATH,
+    Command,
+    Refusal,
+    Report,
+    is_loopback,
+)
+from coldaisle.drivers.agents.tls import tls_context
+from coldaisle.drivers.polling import ScrapeError, read_at_most
+from coldaisle.safety.lease import Refused
+
+_REPORT = msgspec.json.Decoder(Report)
+_JSON = {"Content-Type": "application/json"}
+
+
+class AgentError(Exception):
+    """No usable answer. A command may have been taken all the same."""
+
+
+class AgentClient:
+    """The connections to a site's agents. They last as long as its `async with`."""
+
+    def __init__(self, access: AgentAccess) -> None:
+        self._access = access
+        self._tls: ssl.SSLContext | None = None
+        self._session: aiohttp.ClientSession | None = None
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            # No shared limit: dead agents must not use up the connections of live ones.
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+            auto_decompress=False,
+            skip_auto_headers=["Accept-Encoding"],
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+    def remote(self, url: str) -> "RemoteAgent":
+        """Raises InputError for a URL that would not be safe to use."""
+        try:
+            base = URL(url)
+        except ValueError:
+            base = URL()
+        if base.scheme not in ("http", "https") or not base.host:
+            raise InputError(f'{url!r} is not "local" or a URL such as https://gpu01:9477')
+        if base.scheme == "http" and not is_loopback(base.host):
+            raise InputError(f"{url} is not on loopback, so it needs https (see coldaisle certs)")
+        if base.scheme == "https" and self._tls is None:
+            access = self._access
+            if not (access.ca_file and access.cert_file and access.key_file):
+                raise InputError(f"{url} needs ca_file, cert_file and key_file (coldaisle certs)")
+            self._tls = tls_context(access.ca_file, access.cert_file, access.key_file, server=False)
+        return RemoteAgent(self, base)
+
+    async def call(self, url: URL, command: Command | None = None) -> Report:
+        """Raises AgentError or Refused."""
+        try:
+            async with asyncio.timeout(self._access.timeout_s):
+                status, body = await self._exchange(url, command)
+        except TimeoutError:
+            raise AgentError(f"no answer within {self._access.timeout_s:g} s") from None
+        except ScrapeError as error:
+            raise AgentError(str(error)) from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise AgentError(_explain(error, url)) from None
+        try:
+            if status == 200:
+                return _REPORT.decode(body)
+            raise Refused(msgspec.json.decode(body, type=Refusal).error[:200])
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise AgentError(f"not a version 1 agent's reply (HTTP {status}): {error}") from None
+
+    async def _exchange(self, url: URL, command: Command | None) -> tuple[int, bytes]:
+        if self._session is None:
+            raise AgentError("the gateway's connections are closed")
+        async with self._session.request(
+            "POST" if command else "GET",
+            url,
+            data=msgspec.json.encode(command) if command else None,
+            headers=_JSON if command else None,
+            ssl=self._tls or True,
+            allow_redirects=False,
+        ) as response:
+            return response.status, await read_at_most(response, MAX_REPORT_BYTES)
+
+
+class RemoteAgent:
+    """An agent's `report` and `command`, over HTTP."""
+
+    def __init__(self, client: AgentClient, base: URL) -> None:
+        self._client = client
+        self._report_url = base / REPORT_PATH[1:]
+        self._command_url = base / COMMAND_PATH[1:]
+
+    async def report(self) -> Report:
+        return await self._client.call(self._report_url)
+
+    async def command(self, command: Command) -> Report:
+        return await self._client.call(self._command_url, command)
+
+
+def _explain(error: Exception, url: URL) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return f"its certificate is not trusted: {error.certificate_error}"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return f"cannot connect to {url.host}:{url.port}: {error.os_error}"
+    # Under TLS 1.3, an agent that rejects our certificate can only hang up.
+    hint = "it refuses cert_file" if url.scheme == "https" else "it expects https"
+    return f"a broken or cut-off reply ({type(error).__name__}); if it lasts, perhaps {hint}"

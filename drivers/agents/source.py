@@ -1,0 +1,212 @@
+"""GPU readings from every node agent of a site."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+
+import numpy as np
+
+from coldaisle.config.layout import Layout, Server
+from coldaisle.drivers.agents.client import AgentClient, AgentError, RemoteAgent
+from coldaisle.drivers.agents.local import LOCAL, LocalAgent
+from coldaisle.drivers.agents.protocol import Command, GpuStatus, Report
+from coldaisle.drivers.base import Clock
+from coldaisle.drivers.faults import Faults
+from coldaisle.drivers.polling import poll_forever
+from coldaisle.drivers.roster import Roster
+from coldaisle.models.snapshot import GpuReadings, Holder, Quality, Snapshot
+from coldaisle.safety.lease import Refused
+
+_MEASURED = (
+    "temp_c",
+    "memory_c",
+    "margin_k",
+    "power_w",
+    "clock_mhz",
+    "utilisation",
+    "throttling",
+    "cap_w",
+    "enforced_cap_w",
+)
+_COLUMNS = (*_MEASURED, "found_cap_w", "ceiling_mhz")
+_BLANK: tuple[float | None, ...] = (None,) * len(_COLUMNS)
+_measured = attrgetter(*_MEASURED)
+_HOLDERS = {
+    "nobody": Holder.NOBODY,
+    "agent": Holder.OURS,
+    "other": Holder.OTHER,
+    "denied": Holder.UNWRITABLE,
+    "refused": Holder.REFUSED,
+}
+
+
+@dataclass(eq=False)
+class Link:
+    """One server's agent, and the last that it said."""
+
+    number: int
+    server: Server
+    url: str
+    agent: RemoteAgent | LocalAgent
+    roster: Roster
+    report: Report | None = None
+
+
+class AgentSource:
+    """By itself it only reads. Raises InputError for an agent that cannot be called safely."""
+
+    def __init__(self, layout: Layout, clock: Clock) -> None:
+        self.layout = layout
+        self._clock = clock
+        self._client = AgentClient(layout.site.agents)
+        self._period_s = layout.site.control.period_s
+        self.links = [
+            self._link(number, server, server.url(server.group.agent))
+            for number, server in enumerate(layout.servers)
+            if server.group.agent
+        ]
+        self.writing = False
+        """Set by a writer, as are the next two."""
+        self.identity: tuple[str, int] | None = None
+        """Our gateway id and epoch."""
+        self.blocked = np.zeros(len(layout.servers), bool)
+        """For each server: our last command to it could not be sent, or was not taken."""
+
+        self._faults, self._cuts = Faults("agent_fault"), Faults("thermal_guard")
+        self._slots = np.flatnonzero(np.isin(layout.gpu_server, [k.number for k in self.links]))
+        self._gpus = GpuReadings.blank(layout.gpu_count)
+        self._values = np.full((layout.gpu_count, len(_COLUMNS)), np.nan)
+        self._read_s = np.full(len(layout.servers), -np.inf)
+        self._heard_s = np.full(len(layout.servers), -np.inf)
+        self._active = np.zeros(len(layout.servers), bool)
+        self._ours = np.zeros(len(layout.servers), bool)
+
+    def _link(self, number: int, server: Server, url: str) -> Link:
+        local = url == LOCAL
+        agent = (
+            LocalAgent(server.name, min(1, self._period_s)) if local else self._client.remote(url)
+        )
+        return Link(number, server, url, agent, Roster(server.group.gpus))
+
+    async def run(self) -> None:
+        inside = [link.agent for link in self.links if isinstance(link.agent, LocalAgent)]
+        try:
+            async with self._client, asyncio.TaskGroup() as tasks:
+                for agent in inside:
+                    tasks.create_task(agent.run())
+                await poll_forever([(self._period_s, partial(self._poll, k)) for k in self.links])
+        finally:
+            for agent in inside:
+                await agent.close()
+
+    def fill(self, snapshot: Snapshot) -> None:
+        server, gpus = self.layout.gpu_server, snapshot.gpus
+        seen = self._slots[self._gpus.quality[self._slots] != Quality.MISSING]
+        for name in ("uuid", "quality"):
+            getattr(gpus, name)[seen] = getattr(self._gpus, name)[seen]
+        for name, column in zip(_COLUMNS, self._values[seen].T, strict=True):
+            getattr(gpus, name)[seen] = column
+        gpus.age_s[seen] = np.maximum(snapshot.time_s - self._read_s[server[seen]], 0.0)
+
+        slots, server = self._slots, server[self._slots]
+        holder = self._gpus.holder[slots]
+        if not self.writing:
+            gpus.holder[slots] = np.where(holder == Holder.OTHER, holder, Holder.NOBODY)
+            return
+        # One lost poll is not silence, but silence must show before a lease can run out.
+        site = self.layout.site
+        patience_s = min(2 * self._period_s + site.agents.timeout_s, site.control.lease_s)
+        reachable = self._active & (snapshot.time_s - self._heard_s <= patience_s)
+        cut_off = ~reachable[server] | (self.blocked[server] & (holder != Holder.OTHER))
+        gpus.holder[slots] = np.where(cut_off, Holder.UNWRITABLE, holder)
+        applied = self._gpus.applied_sequence[slots]
+        gpus.applied_sequence[slots] = np.where(self._ours[server], applied, -1)
+
+    async def send(self, link: Link, command: Command) -> None:
+        """Its reply serves as a reading."""
+        sent_s, problem = self._clock(), None
+        try:
+            self._take(link, await link.agent.command(command), sent_s)
+        except Refused as error:
+            problem = str(error)
+        except AgentError as error:
+            # The polls report silence, and allow for one lost message.
+            self._faults.report(link.server.name, str(error))
+            return
+        self.blocked[link.number] = problem is not None
+        self._faults.report(f"{link.server.name} command", problem)
+
+    def is_rival(self, report: Report) -> bool:
+        """Whether another gateway, or a later run of this one, holds that agent."""
+        gateway, epoch = self.identity or ("", -1)
+        return report.held and (report.gateway != gateway or report.epoch > epoch)
+
+    async def _poll(self, link: Link) -> None:
+        sent_s = self._clock()
+        if sent_s - self._heard_s[link.number] < self._period_s / 2:
+            return
+        try:
+            self._take(link, await link.agent.report(), sent_s)
+        except (AgentError, Refused) as error:
+            self._faults.report(link.server.name, str(error))
+
+    def _take(self, link: Link, report: Report, sent_s: float) -> None:
+        last, number = link.report, link.number
+        if last and last.session == report.session and report.clock_s < last.clock_s:
+            return  # A poll's reply, overtaken by a command's.
+        link.report = report
+        self._heard_s[number] = sent_s
+        self._active[number] = report.active and not report.fault
+        self._ours[number] = (report.gateway, report.epoch) == self.identity
+        if report.gpus or not report.fault:
+            self._read_s[number] = sent_s - report.age_s
+            self._seat(link, report)
+        else:  # A restarted agent with nothing to show: the old readings stand, and age.
+            self._ours[number] = False
+        if link.url != LOCAL:  # That one logs for itself.
+            self._log(link.server.name, report)
+
+    def _seat(self, link: Link, report: Report) -> None:
+        readable = {s.gpu.uuid: s for s in report.gpus if not s.gpu.fault}
+        seats = link.roster.seat({uuid: s.gpu.index for uuid, s in readable.items()})
+        seated = {slot: readable[uuid] for uuid, slot in seats.items()}
+        broken = {s.gpu.index for s in report.gpus if s.gpu.fault}
+        rival, rows, marks = self.is_rival(report), [], []
+        for slot, uuid in enumerate(link.roster.uuids):
+            if status := seated.get(slot):
+                rows.append(_row(status))
+                holder = Holder.OTHER if rival else _HOLDERS[status.custodian]
+                marks.append((Quality.GOOD, holder, status.applied_sequence))
+            else:
+                rows.append(_BLANK)
+                quality = Quality.FAULT if uuid or slot in broken else Quality.MISSING
+                marks.append((quality, Holder.UNWRITABLE, -1))
+        gpus, slots = self._gpus, link.server.slots
+        self._values[slots] = rows
+        gpus.uuid[slots] = link.roster.uuids
+        gpus.quality[slots], gpus.holder[slots], gpus.applied_sequence[slots] = zip(
+            *marks, strict=True
+        )
+        self._faults.report(f"{link.server.name} gpus", miscount(link.server, report))
+
+    def _log(self, name: str, report: Report) -> None:
+        self._faults.report(name, report.fault or None)
+        read_only = self.writing and not report.active
+        self._faults.report(f"{name} mode", "it runs without --active" if read_only else None)
+        rival = self.writing and self.is_rival(report)
+        self._faults.report(
+            f"{name} holder", f"gateway {report.gateway} holds it" if rival else None
+        )
+        for status in report.gpus:
+            status.log(name, self._faults, self._cuts)
+
+
+def miscount(server: Server, report: Report) -> str | None:
+    if len(report.gpus) == server.group.gpus:
+        return None
+    return f"it has {len(report.gpus)} GPUs, and the site file says {server.group.gpus}"
+
+
+def _row(status: GpuStatus) -> tuple[float | None, ...]:
+    return *_measured(status.gpu), status.found_cap_w, status.ceiling_mhz

@@ -1,0 +1,26 @@
+"""Mutual TLS between a gateway and its agents. Each trusts the site's own CA and no other."""
+
+import ssl
+from pathlib import Path
+
+from coldaisle.config.errors import InputError
+
+
+def tls_context(ca_file: Path, cert_file: Path, key_file: Path, *, server: bool) -> ssl.SSLContext:
+    """OpenSSL checks each certificate's purpose, so an agent's cannot pass for a gateway's."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.verify_mode = ssl.CERT_REQUIRED
+    try:
+        context.load_verify_locations(ca_file)
+    except OSError as error:
+        raise InputError(f"cannot load the CA certificate {ca_file}: {error.strerror}") from None
+    try:
+        # With no password given, OpenSSL would wait at a prompt for an encrypted key's.
+        context.load_cert_chain(cert_file, key_file, password="")
+    except OSError as error:
+        raise InputError(
+            f"cannot load the certificate {cert_file} with the key {key_file} "
+            f"(they must be a pair, in PEM, with no password): {error.strerror}"
+        ) from None
+    return context

@@ -1,0 +1,188 @@
+"""Approved caps and clock ceilings, sent to the node agents as leases."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Coroutine
+
+import numpy as np
+
+from coldaisle.config.errors import RunError
+from coldaisle.drivers.agents.local import LOCAL, LocalAgent
+from coldaisle.drivers.agents.protocol import Command, Report
+from coldaisle.drivers.agents.release import (
+    IDENTITY_KEY,
+    held_agents,
+    held_key,
+    identity_of,
+    release_agents,
+    release_these,
+)
+from coldaisle.drivers.agents.source import AgentSource, Link
+from coldaisle.drivers.faults import Faults
+from coldaisle.safety.approved import Approved
+from coldaisle.safety.lease import Claim, Terms
+from coldaisle.safety.record import Entry, Record
+
+_TIDY_PERIOD_S = 60.0
+
+
+class AgentWriter:
+    def __init__(self, source: AgentSource, record: Record) -> None:
+        self._source, self._record = source, record
+        self._faults = Faults("agent_fault")
+        held = held_agents(record)
+        urls = set(held.values())
+        self._asked = {k for k in source.links if k.server.name in held or k.url in urls}
+        self._leftovers, self._renamed = _no_longer_listed(held, source.links)
+        self._earlier = identity_of(record)
+        self._tidy_s = -math.inf
+        self._inside = {k: k.agent for k in source.links if isinstance(k.agent, LocalAgent)}
+        self._pending: tuple[Approved, dict[Link, Report]] | None = None
+        self._dispatching = False
+        self._queued: dict[Link, Command] = {}
+        self._sending: set[Link] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopped = False
+        source.writing = True
+        if source.links:
+            self._enrol()
+
+    def submit(self, approved: Approved) -> None:
+        if not isinstance(approved, Approved):
+            raise TypeError("only the interlock can approve a write")
+        if self._stopped:
+            return
+        if self._leftovers and approved.time_s >= self._tidy_s:
+            self._tidy_s = approved.time_s + _TIDY_PERIOD_S
+            self._spawn(self._release_leftovers())
+        if not self._source.links:
+            return
+        # The reports in hand now: a lease must not start later than the decision behind it.
+        self._pending = approved, {k: k.report for k in self._source.links if k.report}
+        if not self._dispatching:
+            self._dispatching = True
+            self._spawn(self._dispatch())
+
+    async def pause(self) -> None:
+        self._stopped = True
+        self._pending = None
+        self._queued.clear()
+        await asyncio.gather(*self._tasks)
+
+    async def release(self) -> list[str]:
+        await self.pause()
+        inside = next(iter(self._inside.values()), None)
+        return await release_agents(self._source.layout.site, self._record, inside)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _release_leftovers(self) -> None:
+        """As the earlier run, so that it cannot undo this one's leases by another route."""
+        site, held = self._source.layout.site, self._leftovers
+        left = await release_these(site, self._record, held, self._earlier)
+        self._leftovers = {name: held[name] for name in left}
+        for name in held:
+            self._faults.report(f"{name} hand-back", "; ".join(left.get(name, ())) or None)
+
+    def _enrol(self) -> None:
+        """Put this run's epoch on record, and any local agent, whose guard may write unasked."""
+        gateway, epoch = self._earlier or (secrets.token_hex(8), 0)
+        entries = _held_entries([*self._inside, *self._asked])
+        entries[IDENTITY_KEY] = {"version": 1, "id": gateway, "epoch": epoch + 1}
+        try:
+            self._record.put_many(entries)
+            self._record.drop_many(map(held_key, self._renamed))
+            for agent in self._inside.values():
+                agent.activate_in(self._source.layout.site.state_dir)
+        except (OSError, RunError) as error:
+            self._faults.report("state_dir", f"no GPU can be controlled: {error}")
+        else:
+            self._faults.report("state_dir", None)
+            self._source.identity = gateway, epoch + 1
+        self._source.blocked[:] = self._source.identity is None
+
+    async def _dispatch(self) -> None:
+        try:
+            while self._pending:
+                (approved, reports), self._pending = self._pending, None
+                if self._source.identity is None:
+                    self._enrol()
+                if self._source.identity is not None:
+                    await self._lease(approved, reports, *self._source.identity)
+        finally:
+            self._dispatching = False
+
+    async def _lease(
+        self, approved: Approved, reports: dict[Link, Report], gateway: str, epoch: int
+    ) -> None:
+        share_w = np.where(self._source.layout.gpu_cap_enabled, approved.share_w, np.nan)
+        table = np.floor(np.column_stack((approved.cap_w, approved.clock_mhz, share_w)))
+        rows = np.ma.masked_array(
+            table, ~np.isfinite(table) | approved.gpu_release[:, None]
+        ).tolist()
+        commands = {}
+        for link, report in reports.items():
+            if not report.active or self._source.is_rival(report):
+                continue
+            seats = zip(link.roster.uuids, rows[link.server.slots], strict=True)
+            gpus = {uuid: Terms(*row) for uuid, row in seats if uuid}
+            if link in self._asked or _asks_anything(gpus, report):
+                self._asked.add(link)
+                stamp = report.session, report.clock_s, approved.lease_s
+                commands[link] = Command(1, Claim(gateway, epoch, approved.sequence, *stamp), gpus)
+        for link in await self._put_on_record(list(commands)):
+            self._source.blocked[link.number] = True
+            del commands[link]
+        if self._stopped:
+            return
+        self._queued |= commands
+        for link in commands.keys() - self._sending:
+            self._sending.add(link)
+            self._spawn(self._send(link))
+
+    async def _put_on_record(self, links: list[Link]) -> list[Link]:
+        """Returns those that could not be."""
+        known = self._record.entries
+        new = [link for link in links if held_key(link.server.name) not in known]
+        if not new:
+            return []
+        try:
+            await asyncio.to_thread(self._record.put_many, _held_entries(new))
+        except OSError as error:
+            self._faults.report("state_dir", f"no further agent can be taken on: {error}")
+            return new
+        self._faults.report("state_dir", None)
+        return []
+
+    async def _send(self, link: Link) -> None:
+        try:
+            while command := self._queued.pop(link, None):
+                await self._source.send(link, command)
+        finally:
+            self._sending.discard(link)
+
+
+def _no_longer_listed(held: dict[str, str], links: list[Link]) -> tuple[dict[str, str], list[str]]:
+    """The agents on record that the site has dropped, and the old names of those it renamed."""
+    listed = {link.server.name: link.url for link in links}
+    urls = set(listed.values())
+    dropped = {n: u for n, u in held.items() if u not in urls and (n not in listed or u == LOCAL)}
+    return dropped, [name for name, url in held.items() if url in urls and name not in listed]
+
+
+def _held_entries(links: list[Link]) -> dict[str, Entry]:
+    return {held_key(link.server.name): {"url": link.url} for link in links}
+
+
+def _asks_anything(gpus: dict[str, Terms], report: Report) -> bool:
+    """A share counts if it binds: others may rise to theirs only because this GPU falls to its."""
+    for status in report.gpus:
+        terms = gpus.get(status.gpu.uuid, Terms())
+        binds = terms.share_w is not None and terms.share_w < math.floor(status.found_cap_w or 0)
+        if binds or terms.cap_w is not None or terms.ceiling_mhz is not None:
+            return True
+    return False
