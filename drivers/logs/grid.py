@@ -47,7 +47,7 @@ def chunks(
     )
     first = 0
     while first <= last:
-        time_s = np.arange(first, min(first + length, last + 1)) * step
+        time_s = np.arange(first, min(first + length, last + 1), dtype=np.float64) * step
         gpu, age_s = _gpu_window(description, gpu_tracks, first, len(time_s))
         series = _point_window(description, point_tracks, start + time_s)
         filled = np.zeros(len(time_s), bool)

@@ -192,7 +192,7 @@ def _gpus(spools: list[Spool]) -> tuple[tuple[Gpu, ...], tuple[Track, ...]]:
 
 def _are_other_machines(seen: list[list[tuple[GpuId, _Stats]]]) -> bool:
     """Whether two files give a temperature for the same bare index over much the same time."""
-    spans = defaultdict(list)
+    spans: dict[str, list[tuple[int, float, float]]] = defaultdict(list)
     for file, rows in enumerate(seen):
         for gpu, row in rows:
             if gpu.host or gpu.uuid or row.get("high_temp_c") is None:

@@ -125,7 +125,7 @@ class Samples:
         block = block.with_columns(
             ids.join(known, ids.columns, "left", maintain_order="left")[SLOT]
         )
-        block = findings.keep(block, pl.col(SLOT).is_not_null(), "no GPU is named")
+        block = findings.keep(block, pl.col(SLOT).is_not_null(), "no whole GPU named")
         block = self._timeline.count_off(block, block[SLOT])
 
         values = {
@@ -140,7 +140,7 @@ class Samples:
             flags = (read_numbers(block[str(i)], self._comma) for i in self._columns.slowdowns)
             active = pl.max_horizontal(pl.lit(flag["number"]) for flag in flags) > 0
             frame = frame.with_columns(throttling=active.cast(pl.Float64))
-        main = [field for field in ("temp_c", "power_w") if field in values] or list(values)
+        main = [field for field in values if field in ("temp_c", "power_w")] or list(values)
         frame = findings.keep(frame, pl.any_horizontal(pl.col(main).is_not_null()), "no reading")
         for field in main:
             findings.blank(f"no usable {field}", frame[LINE].filter(frame[field].is_null()))

@@ -83,7 +83,7 @@ def _without_repeats(
     if (ordered["step"] == 0).any():
         same = pl.all_horizontal(pl.col(fields).eq_missing(pl.col(fields).shift()))
         repeat = ordered.select(same & pl.col("step").eq_missing(0)).to_series()
-        findings.skip("a duplicate", ordered[LINE].filter(repeat).unique())
+        findings.skip("a repeat of an earlier sample", ordered[LINE].filter(repeat).unique())
         ordered = ordered.filter(~repeat)
     return ordered.with_columns(pl.when(pl.col("step") > 0).then("step").alias("step"))
 

@@ -81,12 +81,12 @@ def _data_rows(
         quoted = rf'(^|[{separator}]) *"(?:[^"]|"")*"'
         rows = rows.with_columns(line.str.replace_all(f'([{separator}]) +"', '$1"'))
         line = line.str.replace_all(quoted, "$1")
-        rows = findings.keep(rows, ~line.str.contains('"', literal=True), "a quote is not closed")
+        rows = findings.keep(rows, ~line.str.contains('"', literal=True), "an unclosed quote")
     whole = line.str.count_matches(separator, literal=True) == len(layout.names) - 1
     if unended and len(rows) > 1 and rows[LINE][-1] == last:
         cut = _ends_early(rows["text"].tail(1000), separator) or not rows[-1].select(whole).item()
         if cut:
-            findings.skip("the last line is cut short", rows[LINE].tail(1))
+            findings.skip("its end cut off", rows[LINE].tail(1))
             rows = rows.head(-1)
     return findings.keep(rows, whole, "the wrong number of cells")
 

@@ -89,7 +89,7 @@ class TimeReader:
     def __call__(self, cells: pl.Series) -> pl.Series:
         seconds = self._read(cells)
         low = -1e9 if self.basis is Basis.ELAPSED else _EARLIEST_S
-        return seconds.set(~seconds.is_between(low, _LATEST_S).fill_null(False), None)  # type: ignore[arg-type]
+        return seconds.set(~seconds.is_between(low, _LATEST_S).fill_null(False), None)
 
     def _choose_scale(self, numbers: Floats, unit: str | None, local: Basis) -> None:
         typical = float(np.median(numbers))
@@ -226,7 +226,7 @@ class TimeReader:
 def _parse(cells: pl.Series, form: str) -> pl.Series:
     seconds = cells.str.to_datetime(form, time_unit="us", strict=False).dt.epoch() / 1e6
     # %Y also takes a two-digit year, as a year of antiquity.
-    return seconds.set((seconds < 0).fill_null(False), None)  # type: ignore[arg-type]
+    return seconds.set((seconds < 0).fill_null(False), None)
 
 
 def _short_dates(

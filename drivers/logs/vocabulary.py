@@ -87,7 +87,8 @@ _NAMES = {
     "power_w": "powerdraw power powerusage pwr powerconsumption boardpower boardpowerdraw "
     "powerdrawinstant powerusageinstant powerinstant instantpower pwrdraw powerused draw",
     "clock_mhz": "clockssm smclock clocksm smclk smclocks clockssmclock clocksgraphics clocksgr "
-    "graphicsclock clockgraphics clocksgraphicsclock pclk coreclock clock clk smfreq frequency freq",
+    "graphicsclock clockgraphics clocksgraphicsclock pclk coreclock clock clk smfreq "
+    "frequency freq",
     "utilisation": "utilization utilisation util smutil smutilization utilsm gputl sm usage load "
     "dutycycle",
     "throttling": "clockseventreasonsactive clocksthrottlereasonsactive clockseventreasons "
