@@ -23,7 +23,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(export)
 
 
 @app.callback()
@@ -37,6 +36,7 @@ app.command()(check)
 app.command()(run)
 app.command()(release)
 app.command()(clear)
+app.command()(export)
 app.command()(agent)
 app.command()(certs)
 app.command()(simulate)
