@@ -72,7 +72,7 @@ class _Device:
     def place(self, hosts: Hosts) -> tuple[Hosts, dict[str, ServerGroup]]:
         """The listed servers' GPUs by lower-case name, and a group for each host to adopt."""
         listed: Hosts = defaultdict(dict)
-        newcomers = {}
+        newcomers: dict[str, ServerGroup] = {}
         for host, gpus in hosts.items():
             names = list(_spellings(host))
             if known := next((name for name in names if name.lower() in self._listed), None):

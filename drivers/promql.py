@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from coldaisle.drivers.polling import HttpClient, ScrapeError, status_error
 
@@ -76,19 +77,30 @@ def matchers(labels: Mapping[str, str]) -> str:
 
 
 def _read_reply(body: bytes) -> tuple[list[Series], str]:
+    at = ""
+
+    # Called for each object, which also lets other threads run: the C parser alone keeps the GIL.
+    def read_row(node: dict[str, Any]) -> Any:
+        nonlocal at
+        if not isinstance(node.get("value"), list):
+            return node
+        labels, (time, value) = node["metric"], node["value"]
+        if not all(isinstance(text, str) for text in labels.values()):
+            raise TypeError
+        at = at or str(time)
+        return labels, float(value)
+
     try:
-        # A hook in Python lets other threads run; the bare C parser holds the GIL to the end.
-        reply = json.loads(body, object_hook=lambda node: node)
+        reply = json.loads(body, object_hook=read_row)
         if reply["status"] != "success":
             raise ScrapeError(f"Prometheus refuses the query: {reply['error']:.300}")
-        kind, result = reply["data"]["resultType"], reply["data"]["result"]
+        kind, series = reply["data"]["resultType"], reply["data"]["result"]
         if kind == "scalar":
-            result = [{"metric": {}, "value": result}]
+            series = [read_row({"metric": {}, "value": series})]
         elif kind != "vector":
             raise ScrapeError("the query gives a range or text, not a value: remove its [range]")
-        series = [(row["metric"], float(row["value"][1])) for row in result]
-        if not all(isinstance(text, str) for labels, _ in series for text in labels.values()):
+        if not all(isinstance(row, tuple) for row in series):
             raise TypeError
-        return series, str(result[0]["value"][0]) if result else ""
+        return series, at
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         raise ScrapeError("the reply is not from Prometheus's query API: check the url") from None

@@ -17,7 +17,7 @@ from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.config.site import Site
 from coldaisle.journal.codec import MisfitError, Unpacker, rebuild
-from coldaisle.journal.store import ForeignFileError, Kind, open_read_only
+from coldaisle.journal.store import ForeignFileError, Kind, connect
 from coldaisle.models.commands import Event
 from coldaisle.models.snapshot import Snapshot
 
@@ -118,7 +118,7 @@ def _batched(db: sqlite3.Connection, query: str, after_id: int, *values: Any) ->
 @contextmanager
 def _reading(path: Path) -> Iterator[sqlite3.Connection]:
     try:
-        with closing(open_read_only(path)) as db:
+        with closing(connect(path, "ro")) as db:
             yield db
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error

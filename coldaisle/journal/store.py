@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from enum import StrEnum
 from pathlib import Path
+from typing import Literal
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"cold")
@@ -68,11 +69,11 @@ def is_damage(error: Exception) -> bool:
     return damaged or isinstance(error, ForeignFileError)
 
 
-def open_read_only(path: Path) -> sqlite3.Connection:
-    if not is_journal(path):
+def connect(path: Path, mode: Literal["ro", "rwc"]) -> sqlite3.Connection:
+    if (mode == "ro" or _size(path)) and not is_journal(path):
         raise ForeignFileError("it is not a coldaisle journal")
     with ExitStack() as on_error:
-        db = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)
+        db = sqlite3.connect(f"{path.resolve().as_uri()}?mode={mode}", uri=True, timeout=1.0)
         on_error.callback(db.close)
         version = _pragma(db, "user_version")
         if version > FORMAT_VERSION:
@@ -87,7 +88,7 @@ def set_aside(path: Path) -> Path:
     """Move an unusable journal out of the way, whole."""
     names = (path.with_name(f"{path.stem}-set-aside-{n}{path.suffix}") for n in itertools.count(1))
     target = next(name for name in names if not name.exists())
-    for suffix in ("-wal", "-shm", ""):
+    for suffix in ("-wal", "-shm", "-journal", ""):
         with suppress(FileNotFoundError):
             Path(f"{path}{suffix}").rename(f"{target}{suffix}")
     return target
@@ -106,9 +107,7 @@ class Store:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise OSError("another coldaisle is writing it; give each its state_dir") from None
-            if _size(path):
-                open_read_only(path).close()
-            self._db = stack.enter_context(closing(sqlite3.connect(path, timeout=1.0)))
+            self._db = stack.enter_context(closing(connect(path, "rwc")))
             if not _pragma(self._db, "page_count"):
                 self._db.executescript(_SCHEMA)
             # With WAL, NORMAL may lose the last entries in a power cut but never the file.

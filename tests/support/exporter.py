@@ -115,14 +115,14 @@ class Exporter(PageServer):
 
 
 @contextmanager
-def prometheus(folder, targets):
-    """Yields the URL of a Prometheus that scrapes each job's PageServer five times a second."""
+def prometheus(folder, targets, interval="200ms"):
+    """Yields the URL of a Prometheus that scrapes each job's PageServer."""
     jobs = [
         {"job_name": job, "static_configs": [{"targets": [server.address]}]}
         for job, server in targets.items()
     ]
     config = folder / "prometheus.yml"
-    settings = {"global": {"scrape_interval": "200ms"}, "scrape_configs": jobs}
+    settings = {"global": {"scrape_interval": interval}, "scrape_configs": jobs}
     config.write_bytes(json.dumps(settings, ensure_ascii=False).encode())
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
