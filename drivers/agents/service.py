@@ -102,7 +102,7 @@ def _conclude(report: Report) -> None:
         _log.warning(
             "held_within_power_budget",
             gpus=report.outstanding,
-            hint="the gateway's hand-back restores them, as does `coldaisle agent --release --force`",
+            hint="the gateway restores them, as does `coldaisle agent --release --force`",
         )
     else:
         _log.info("nothing_held")
