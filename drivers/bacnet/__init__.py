@@ -1,0 +1,1 @@
+"""BACnet/IP. Only `write` can change anything in a device."""

@@ -1,0 +1,111 @@
+"""The building's part of the hand-back record: what we hold, and when we wrote to it."""
+
+import asyncio
+import bisect
+import threading
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from coldaisle.config.points import BacnetClient, FieldDevice, FieldPoint, place_of
+from coldaisle.safety.handback import Claim
+from coldaisle.safety.record import Record
+
+_HELD = "field:"
+_WRITES = "field-writes:"
+_DAY_S = 86_400
+_MAX_WRITES_KEPT = 10_000
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    version: Literal[1] = 1
+
+
+class Holding(_Stored):
+    """All that a hand-back needs, since the site file may have changed by then."""
+
+    key: str
+    device: FieldDevice
+    point: FieldPoint
+    client: BacnetClient
+    claim: Claim
+
+    @property
+    def place(self) -> str:
+        return place_of(self.point, self.device)
+
+
+class _Writes(_Stored):
+    times_s: tuple[float, ...]
+
+
+class Ledger:
+    """Changes are made in memory, by place, and reach the disk on `save`."""
+
+    def __init__(self, record: Record, now_s: float) -> None:
+        self._record = record
+        self._saving = threading.Lock()
+        self._wanted: dict[str, _Stored | None] = {}
+        self._saved: dict[str, _Stored | None] = {}
+        self.unreadable: set[str] = set()
+        """Places whose entry is damaged or from a newer version. Those entries are left alone."""
+        for key, entry in record.entries.items():
+            try:
+                if key.startswith(_HELD):
+                    self._wanted[key] = self._saved[key] = Holding.model_validate(entry)
+                elif key.startswith(_WRITES):
+                    self._saved[key] = writes = _Writes.model_validate(entry)
+                    # If the clock has been set back, they happened no later than now.
+                    times = sorted(min(t, now_s) for t in writes.times_s if t > now_s - _DAY_S)
+                    self._wanted[key] = _Writes(times_s=tuple(times)) if times else None
+            except ValidationError:
+                if key.startswith(_HELD):
+                    self.unreadable.add(key.removeprefix(_HELD))
+
+    @property
+    def holdings(self) -> list[Holding]:
+        return [entry for entry in self._wanted.values() if isinstance(entry, Holding)]
+
+    def holding(self, place: str) -> Holding | None:
+        entry = self._wanted.get(_HELD + place)
+        return entry if isinstance(entry, Holding) else None
+
+    def hold(self, holding: Holding) -> None:
+        self._wanted[_HELD + holding.place] = holding
+
+    def drop(self, place: str) -> None:
+        self._wanted[_HELD + place] = None
+
+    def is_on_disk(self, holding: Holding) -> bool:
+        """Whether a fresh process would know what to put back."""
+        saved = self._saved.get(_HELD + holding.place)
+        return isinstance(saved, Holding) and saved.claim.found == holding.claim.found
+
+    def writes(self, place: str, now_s: float) -> tuple[float, ...]:
+        """The times of our writes over the past day."""
+        entry = self._wanted.get(_WRITES + place)
+        times = entry.times_s if isinstance(entry, _Writes) else ()
+        return times[bisect.bisect(times, now_s - _DAY_S) :]
+
+    def set_writes(self, place: str, times_s: tuple[float, ...]) -> None:
+        self._wanted[_WRITES + place] = _Writes(times_s=times_s[-_MAX_WRITES_KEPT:])
+
+    async def save(self) -> str:
+        """Returns the cause of a failure, or nothing. The next call tries again."""
+        try:
+            await asyncio.to_thread(self._save)
+        except OSError as error:
+            return f"cannot write {self._record.path}: {error.strerror or error}"
+        return ""
+
+    def _save(self) -> None:
+        # Always the latest state, so a save that outlives its cancelled caller undoes nothing.
+        with self._saving:
+            changed = {k: e for k, e in self._wanted.copy().items() if e is not self._saved.get(k)}
+            put = {key: entry for key, entry in changed.items() if entry is not None}
+            self._record.put_many({key: e.model_dump(mode="json") for key, e in put.items()})
+            self._saved.update(put)
+            self._record.drop_many(changed.keys() - put.keys())
+            self._saved.update(changed)

@@ -1,0 +1,128 @@
+"""Carries out approvals on the building's points, each point at its own pace."""
+
+import asyncio
+import math
+from functools import partial
+from typing import Protocol
+
+from coldaisle.config.points import QueryPoint
+from coldaisle.drivers.field.control import Control, Order
+from coldaisle.drivers.field.heartbeat import Beat
+from coldaisle.drivers.field.ledger import Holding, Ledger
+from coldaisle.drivers.field.release import hand_back, release_all
+from coldaisle.drivers.field.source import FieldSource
+from coldaisle.drivers.wire import RefusedError, WireError
+from coldaisle.models.snapshot import ActuatorReadings
+from coldaisle.safety.approved import Approved
+from coldaisle.safety.record import Record
+
+_FRESH_PERIODS = 3
+_FRESH_AT_LEAST_S = 10.0
+
+
+class _Job(Protocol):
+    place: str
+
+    def has_work(self) -> bool: ...
+
+    async def work(self) -> None: ...
+
+
+class _Leftover:
+    """A point on record that the site file no longer names."""
+
+    def __init__(self, source: FieldSource, ledger: Ledger, holding: Holding) -> None:
+        self.place = holding.place
+        self._source = source
+        self._ledger = ledger
+        self._holding = holding
+        self._due_s = -math.inf
+
+    def has_work(self) -> bool:
+        return self._ledger.holding(self.place) is not None and self._source.clock() >= self._due_s
+
+    async def work(self) -> None:
+        source, cause = self._source, ""
+        try:
+            await hand_back(source.buses, self._ledger, self._holding, source.clock)
+            await self._ledger.save()
+        except WireError as error:
+            cause = str(error)
+            self._due_s = source.clock() + (3600 if isinstance(error, RefusedError) else 30)
+        source.report("hand_back_failed", self.place, cause)
+
+
+class FieldWriter:
+    def __init__(self, source: FieldSource, record: Record) -> None:
+        site = source.layout.site
+        self._source = source
+        self._ledger = ledger = Ledger(record, source.clock())
+        self._fresh_s = max(_FRESH_PERIODS * site.control.period_s, _FRESH_AT_LEAST_S)
+        self._latest = (-math.inf, -1)
+        self._stopped = False
+        self._tasks: dict[_Job, asyncio.Task[None]] = {}
+
+        self._controls = [Control(source, ledger, channel) for channel in source.actuators]
+        self._beats = {
+            u: Beat(source, ledger, f"units.{name}.heartbeat.point", beat, beat.point)
+            for u, (name, unit) in enumerate(site.units.items())
+            if (beat := unit.heartbeat) and not isinstance(beat.point, QueryPoint)
+        }
+        self._jobs: list[_Job] = [*self._controls, *self._beats.values()]
+        named = {job.place for job in self._jobs}
+        self._jobs += [
+            _Leftover(source, ledger, h) for h in ledger.holdings if h.place not in named
+        ]
+
+        source.overlay = self
+        for control in self._controls:
+            control.channel.on_poll = partial(self._start, control)
+
+    def submit(self, approved: Approved) -> None:
+        if not isinstance(approved, Approved):
+            raise TypeError("only the interlock can approve a write")
+        if (approved.time_s, approved.sequence) <= self._latest:
+            return
+        self._latest = approved.time_s, approved.sequence
+        expires_s = approved.time_s + self._fresh_s
+        for control in self._controls:
+            i = control.channel.index
+            control.order = Order(float(approved.setting[i]), bool(approved.release[i]), expires_s)
+        for unit, beat in self._beats.items():
+            beat.feed_until_s, beat.withdrawn = expires_s, not approved.heartbeat[unit]
+        for job in self._jobs:
+            self._start(job)
+
+    async def pause(self) -> None:
+        """Stop for good, and leave what is held on record for the next writer to adopt."""
+        self._stopped = True
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        self._source.report("record_fault", "state_dir", await self._ledger.save())
+
+    async def release(self) -> list[str]:
+        with self._source.buses as buses:
+            await self.pause()
+            return await release_all(buses, self._ledger, self._source.clock)
+
+    def fill(self, actuators: ActuatorReadings, now_s: float) -> None:
+        for control in self._controls:
+            i = control.channel.index
+            actuators.holder[i] = control.holder(now_s)
+            actuators.writes_last_day[i] = len(self._ledger.writes(control.place, now_s))
+
+    def _start(self, job: _Job) -> None:
+        if not self._stopped and job not in self._tasks and job.has_work():
+            self._tasks[job] = asyncio.create_task(self._work(job))
+
+    async def _work(self, job: _Job) -> None:
+        cause = ""
+        try:
+            with self._source.buses:
+                await job.work()
+        except Exception as error:  # The next approval or poll tries again.
+            cause = f"unexpected {error!r}"
+        finally:
+            del self._tasks[job]
+        self._source.report("writer_fault", job.place, cause)

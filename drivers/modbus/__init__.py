@@ -1,0 +1,1 @@
+"""Modbus TCP, RTU and RTU over TCP. Only `write` can change anything in a device."""

@@ -1,0 +1,152 @@
+"""One connection or serial bus, shared by every unit on it."""
+
+import asyncio
+import os
+import socket
+import struct
+import termios
+
+from pymodbus import FramerType, ModbusException
+from pymodbus.client import AsyncModbusSerialClient, AsyncModbusTcpClient, ModbusBaseClient
+from pymodbus.pdu import DecodePDU, ExceptionResponse, ModbusPDU
+
+from coldaisle.config.points import ModbusDevice
+from coldaisle.drivers.wire import NoAnswerError, RefusedError, Turns
+
+_MALFORMED = 0
+_NO_ANSWER = {
+    _MALFORMED: "a malformed reply",
+    5: "the unit is busy (exception 5)",
+    6: "the unit is busy (exception 6)",
+    10: "the gateway has no path to this unit_id (exception 10)",
+    11: "the gateway gets no reply from this unit_id (exception 11)",
+}
+_REFUSALS = {
+    1: "function not supported",
+    2: "no such register, or not writable",
+    3: "illegal value or count",
+    4: "device failure",
+}
+
+
+class _Decoder(DecodePDU):
+    """pymodbus raises into the event loop on a frame that it cannot decode."""
+
+    def decode(self, frame: bytes) -> ModbusPDU:
+        try:
+            return super().decode(frame)
+        except ModbusException:
+            return ExceptionResponse(frame[0] & 0x7F, _MALFORMED)
+
+
+class Link:
+    """Connects on demand. Nothing is retried here: an unanswered write must not go out again."""
+
+    def __init__(self) -> None:
+        self._client: ModbusBaseClient | None = None
+        self._turns = Turns(1)
+        self._owing: set[int] = set()
+        """RTU units that may still send the reply to an earlier request."""
+
+    async def ask(self, device: ModbusDevice, request: ModbusPDU) -> ModbusPDU:
+        request.dev_id = unit = device.unit_id
+        async with self._turns.take(unit):
+            owed = unit in self._owing
+            if device.protocol != "modbus-tcp":
+                self._owing.add(unit)
+            reply = await self._exchange(device, request)
+            if owed and request.function_code <= 4:
+                # An RTU reply does not say which read it answers, and taking a late one would
+                # shift every later read by one. Let the line fall quiet, then ask again.
+                await asyncio.sleep(device.timeout_s)
+                reply = await self._exchange(device, request)
+                owed = False
+            if not owed:
+                self._owing.discard(unit)
+            if reply.isError() and reply.exception_code in _NO_ANSWER:
+                raise NoAnswerError(_NO_ANSWER[reply.exception_code])
+        if reply.isError():
+            code = reply.exception_code
+            raise RefusedError(f"{_REFUSALS.get(code, 'refused')} (exception {code})")
+        return reply
+
+    def close(self) -> None:
+        if self._client is not None:
+            self._client.close()
+            self._client = None
+
+    async def _exchange(self, device: ModbusDevice, request: ModbusPDU) -> ModbusPDU:
+        client = await self._connected(device)
+        # Units on one link have time-outs of their own.
+        client.ctx.comm_params.timeout_connect = device.timeout_s
+        try:
+            # pymodbus may first wait once more, for the reply to a cancelled request.
+            async with asyncio.timeout(3 * device.timeout_s):
+                reply: ModbusPDU = await client.execute(False, request)
+        except (ModbusException, OSError):
+            cause = f"no reply in {device.timeout_s:g} s" if client.connected else "connection lost"
+            raise NoAnswerError(f"{cause} ({device.endpoint} unit {device.unit_id})") from None
+        finally:
+            _stay_cancelled()
+        return reply
+
+    async def _connected(self, device: ModbusDevice) -> ModbusBaseClient:
+        if self._client is not None and self._client.connected:
+            return self._client
+        self.close()
+        self._client = client = _client_for(device)
+        client.ctx.framer.decoder = _Decoder(is_server=False)
+        try:
+            connected = await client.connect()
+        except (termios.error, ValueError) as error:
+            raise NoAnswerError(
+                f"cannot open {device.endpoint} with these settings: {error}"
+            ) from None
+        finally:
+            _stay_cancelled()
+        if not connected:
+            raise NoAnswerError(_why_closed(device))
+        if connection := client.ctx.transport.get_extra_info("socket") if device.host else None:
+            # Closing drops unsent data, or the kernel could deliver a write after its hand-back.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        return client
+
+
+def _stay_cancelled() -> None:
+    """Python 3.11's wait_for, which pymodbus uses, swallows a cancellation that meets a reply."""
+    task = asyncio.current_task()
+    if task is not None and task.cancelling():
+        raise asyncio.CancelledError
+
+
+def _client_for(device: ModbusDevice) -> ModbusBaseClient:
+    if device.serial_port:
+        return AsyncModbusSerialClient(
+            device.serial_port,
+            baudrate=device.baud,
+            parity=device.parity[0].upper(),
+            stopbits=device.stop_bits,
+            timeout=device.timeout_s,
+            retries=0,
+            reconnect_delay=0,
+        )
+    return AsyncModbusTcpClient(
+        str(device.host),
+        port=device.port,
+        framer=FramerType.SOCKET if device.protocol == "modbus-tcp" else FramerType.RTU,
+        timeout=device.timeout_s,
+        retries=0,
+        reconnect_delay=0,
+    )
+
+
+def _why_closed(device: ModbusDevice) -> str:
+    if not device.serial_port:
+        return f"cannot connect to {device.endpoint}"
+    if not os.access(device.serial_port, os.F_OK):
+        return f"{device.serial_port} does not exist"
+    if not os.access(device.serial_port, os.R_OK | os.W_OK):
+        return (
+            f"no permission for {device.serial_port}: add this user to its group, such as dialout"
+        )
+    return f"cannot open {device.serial_port}: another program has it, or it is not a serial port"
