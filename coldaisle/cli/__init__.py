@@ -8,6 +8,7 @@ from coldaisle.cli.agent import agent
 from coldaisle.cli.certs import certs
 from coldaisle.cli.check import check
 from coldaisle.cli.clear import clear
+from coldaisle.cli.discover import discover
 from coldaisle.cli.export import export
 from coldaisle.cli.init import init
 from coldaisle.cli.plant import plant
@@ -33,6 +34,7 @@ def _root() -> None:
 app.command()(replay)
 app.command()(init)
 app.command()(check)
+app.command()(discover)
 app.command()(run)
 app.command()(release)
 app.command()(clear)
