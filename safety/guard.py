@@ -11,6 +11,8 @@ _CLEAR_K = 3.0
 """Above the guard's margin by this much, a cut is given back."""
 _FAST_FALL_K = 2.0
 """Readings are whole degrees, so a fall of one says nothing about speed."""
+_FAR_K = 10.0
+"""With more margin than this a slowdown flag is ignored: a stuck one would pin the cap down."""
 _PLAUSIBLE_K = -40.0, 130.0
 
 
@@ -44,7 +46,8 @@ def watch(guard: Guard, heat: Heat, limit_k: float, now_s: float) -> Guard:
     seen = replace(guard, margin_k=margin_k)
     if now_s - guard.moved_s < _STEP_S:
         return seen
-    if heat.throttling or _closing(guard.margin_k, margin_k, limit_k):
+    slowed = heat.throttling and (margin_k is None or margin_k <= _FAR_K)
+    if slowed or _closing(guard.margin_k, margin_k, limit_k):
         # From the draw, since a cap far above it would take many cuts to bite.
         draw_w = min(heat.cap_w, heat.power_w or heat.cap_w)
         return Guard(max(heat.min_w, draw_w * (1 - _CUT)), margin_k, now_s)

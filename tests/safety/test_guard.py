@@ -42,8 +42,9 @@ def test_without_a_power_reading_it_cuts_from_the_cap():
     assert caps([0], demand_w=None) == [630]
 
 
-def test_thermal_slowdown_is_enough():
-    assert caps([None], throttling=True) == [540]
+@pytest.mark.parametrize(("margin_k", "cap_w"), [(None, 540), (6, 540), (40, None)])
+def test_thermal_slowdown_is_enough_unless_the_gpu_is_plainly_cool(margin_k, cap_w):
+    assert caps([margin_k], throttling=True) == [cap_w]
 
 
 def test_the_worse_of_core_and_memory_counts():
