@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -81,7 +83,8 @@ def _read_table(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise refuse(f"a site file may hold at most {MAX_FILE_BYTES >> 20} MiB")
-        table = tomllib.loads(content.decode("utf-8-sig"))
+        text = content.decode("utf-8-sig")
+        table = tomllib.loads(text)
         overrides = EnvSettingsSource(_Settings)()
     except OSError as error:
         raise refuse(f"cannot read it: {error.strerror}") from None
@@ -93,9 +96,18 @@ def _read_table(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     except SettingsError as error:
         raise refuse(f"a list or table in a {_PREFIX} variable must be JSON: {error}") from None
     except ValueError as error:
-        raise refuse(f"not valid TOML: {error}") from None
+        raise refuse(f"not valid TOML: {error}{_culprit(text, str(error))}") from None
     overridden: dict[str, str] = {}
     return _override(table, overrides, (), overridden), overridden
+
+
+def _culprit(text: str, complaint: str) -> str:
+    """Names a character that an editor hides or a word processor swapped in, such as a “."""
+    if at := re.search(r"at line (\d+), column (\d+)", complaint):
+        found = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
+        if not found.isascii():
+            return f": it has a {unicodedata.name(found, ascii(found))} there"
+    return ""
 
 
 def _override(old: Any, new: Any, place: tuple[str | int, ...], overridden: dict[str, str]) -> Any:

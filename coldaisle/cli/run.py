@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
+from coldaisle.cli.address import parse_listen
 from coldaisle.config.errors import InputError
+from coldaisle.config.loopback import is_loopback
 
 JsonLogs = Annotated[bool, typer.Option("--json-logs", help="Log JSON lines instead of text.")]
 
@@ -40,12 +42,7 @@ def run(
 
 
 def _loopback_address(listen: str) -> tuple[str, int]:
-    from coldaisle.drivers.agents.protocol import is_loopback
-
-    host, colon, port = listen.rpartition(":")
-    if not (colon and port.isdecimal() and int(port) <= 65535):
-        raise InputError(f"--listen should be HOST:PORT, such as 127.0.0.1:9476, not {listen!r}")
-    host = host.strip("[]") or "127.0.0.1"
+    host, port = parse_listen(listen)
     if not is_loopback(host):
         raise InputError(f"--listen: {host} is not loopback, and the page has no TLS or login")
-    return host, int(port)
+    return host, port

@@ -1,6 +1,7 @@
 """Every driver for one layout, started, read, written and stopped as one."""
 
 import asyncio
+import resource
 from collections.abc import Awaitable
 
 import numpy as np
@@ -42,6 +43,7 @@ class Equipment:
 
     def start(self, record: Record) -> None:
         """In shadow, no writer ever exists."""
+        _allow_sockets()
         if self._active:
             self._writers = FieldWriter(self._field, record), AgentWriter(self._agents, record)
         self._tasks = [asyncio.create_task(source.run()) for source in self._sources]
@@ -76,6 +78,12 @@ class Equipment:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
+def _allow_sockets() -> None:
+    """The usual soft limit of 1,024 files runs out at a few hundred servers."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def count_unread(snapshot: Snapshot) -> int:
     """How many things have never answered."""
     parts = snapshot.gpus, snapshot.sensors, snapshot.actuators, snapshot.serving
@@ -84,6 +92,7 @@ def count_unread(snapshot: Snapshot) -> int:
 
 async def release_all(site: Site, record: Record) -> list[str]:
     """Hands back what the record shows, over new connections. Returns what could not be."""
+    _allow_sockets()
     return await _released(release_field(site, record), release_agents(site, record))
 
 
@@ -103,6 +112,7 @@ async def _released(*releases: Awaitable[list[str]]) -> list[str]:
 
 async def probe_all(layout: Layout) -> list[ProbeResult]:
     """Reads everything once, and writes nothing."""
+    _allow_sockets()
     probes = probe_field, probe_agents, probe_dcgm, probe_prometheus, probe_serving
     found = await asyncio.gather(*(probe(layout) for probe in probes))
     return [result for results in found for result in results]

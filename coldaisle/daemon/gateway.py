@@ -52,11 +52,17 @@ class Gateway:
         self._trips_changed = asyncio.Event()
         self._steps = 0
         self._reload_wanted = False
-        self.status: Status | None = None
+        self._stepped = asyncio.Event()
+        self._status: Status
 
     @property
     def trips(self) -> tuple[str, ...]:
         return self._loop.interlock.trips
+
+    async def status(self) -> Status:
+        """As of the last step. It waits for the first."""
+        await self._stepped.wait()
+        return self._status
 
     def request_reload(self) -> None:
         self._reload_wanted = True
@@ -157,7 +163,7 @@ class Gateway:
         for _, judged in orders:
             judged.set()
         self._steps += 1
-        self.status = Status(
+        self._status = Status(
             active=self._active,
             layout=self._loop.layout,
             decision=decision,
@@ -167,6 +173,7 @@ class Gateway:
             trips=self.trips,
             journal_fault=self._journal.fault,
         )
+        self._stepped.set()
         self._narrator.tell(decision)
 
     async def _rest(self, until_s: float) -> None:

@@ -32,7 +32,7 @@ async def run_gateway(
         on(signal.SIGHUP, gateway.request_reload)
         await opened.enter_async_context(serve_control(gateway, site.state_dir))
         if listen:
-            await opened.enter_async_context(serve_status(lambda: gateway.status, clock, *listen))
+            await opened.enter_async_context(serve_status(gateway.status, clock, *listen))
 
         running, stopping = asyncio.create_task(gateway.run()), asyncio.create_task(stop.wait())
         await asyncio.wait(

@@ -16,9 +16,9 @@ _MEMORY = "gateway.json"
 
 
 def has_state(folder: Path) -> bool:
-    """Whether a gateway has ever kept anything here."""
+    """Whether a gateway has ever run here."""
     try:
-        return (folder / _RECORD).exists() or (folder / _MEMORY).exists()
+        return folder.exists() and any(path.name.startswith(_RECORD) for path in folder.iterdir())
     except OSError as error:
         raise RunError(f"cannot look into {folder}: {error.strerror}") from None
 

@@ -1,7 +1,7 @@
 """What `--listen` serves: the gateway's state as plain text, and as Prometheus metrics."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,9 +13,9 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from coldaisle.config.arrays import Codes, Floats
 from coldaisle.config.errors import RunError
 from coldaisle.config.layout import Layout
+from coldaisle.config.loopback import is_loopback
 from coldaisle.controller.plan import Plan
 from coldaisle.daemon.narrator import gpu_moves
-from coldaisle.drivers.agents.protocol import is_loopback
 from coldaisle.drivers.base import Clock
 from coldaisle.loop import Decision
 from coldaisle.models.snapshot import Holder, Quality
@@ -131,14 +131,13 @@ def _figure(value: float, unit: str) -> str:
 
 @contextlib.asynccontextmanager
 async def serve_status(
-    latest: Callable[[], Status | None], clock: Clock, host: str, port: int
+    latest: Callable[[], Awaitable[Status]], clock: Clock, host: str, port: int
 ) -> AsyncIterator[None]:
     async def page(request: web.Request) -> web.Response:
         # A web page elsewhere can point its own host name at loopback, and then read the reply.
         if not is_loopback(request.url.host or ""):
             raise web.HTTPMisdirectedRequest(text="ask for localhost or 127.0.0.1\n")
-        if (status := latest()) is None:
-            raise web.HTTPServiceUnavailable(text="waiting for the first readings\n")
+        status = await latest()
         if request.path == "/metrics":
             headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
             return web.Response(body=generate_latest(status), headers=headers)

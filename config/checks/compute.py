@@ -1,11 +1,11 @@
 """GPU types, servers, and the URLs at which they are read."""
 
-import ipaddress
 from urllib.parse import urlsplit
 
 from coldaisle.config.checks.rules import Mistake, Mistakes, given, is_web_url, refers, rising
 from coldaisle.config.compute import ServerGroup
 from coldaisle.config.draft import BLANK
+from coldaisle.config.loopback import is_loopback
 from coldaisle.config.names import MAX_SERVERS, expand_names
 from coldaisle.config.site import Site
 
@@ -108,7 +108,6 @@ def _agent_access(site: Site, key: str, template: str, names: list[str]) -> Mist
 
 def _on_loopback(url: str) -> bool:
     try:
-        host = urlsplit(url).hostname or ""
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+        return is_loopback(urlsplit(url).hostname or "")
     except ValueError:
         return False

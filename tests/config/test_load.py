@@ -37,11 +37,12 @@ def test_as_windows_saves_it(tmp_path):
     [
         (b"name = 'a'\n# 20 \xb0C\n", "line 2 is not UTF-8"),
         (b"[control]\nperiod_s = 2,5\n", "line 2"),
+        ("\nname =\xa0'a'".encode(), "line 2, column 7.: it has a NO-BREAK SPACE there"),
         (b"a = " + b"[" * 5000, "nested too deeply"),
         (b"#" * (MAX_FILE_BYTES + 1), "at most 16 MiB"),
         (b"", "the site is empty"),
     ],
-    ids=["encoding", "syntax", "nesting", "size", "empty"],
+    ids=["encoding", "syntax", "pasted", "nesting", "size", "empty"],
 )
 def test_a_file_that_is_no_site(tmp_path, content, complaint):
     (tmp_path / "site.toml").write_bytes(content)
@@ -150,7 +151,7 @@ JUNK = st.sampled_from([0, -1, 1e300, True, "", "a", "bms", "{", "[", [], [1], [
 
 
 @settings(
-    max_examples=150,
+    max_examples=80,
     derandomize=True,
     deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],

@@ -1,0 +1,38 @@
+import numpy as np
+
+from coldaisle.config.layout import Layout
+from coldaisle.config.load import load_site
+from coldaisle.daemon.succession import inherit
+from coldaisle.loop import Loop
+from coldaisle.models.snapshot import Snapshot
+from tests.support.site_files import EXAMPLES, edited
+
+TRIP = "zones.a.fire"
+
+
+def succeed(tmp_path, changes):
+    old = Loop(Layout(load_site(EXAMPLES / "air-hall.toml")))
+    old.interlock.restore_trips([TRIP])
+    old.step(Snapshot.blank(old.layout, 0.0))
+    new = Loop(Layout(load_site(edited(EXAMPLES / "air-hall.toml", tmp_path, changes))))
+    inherit(new, old)
+    assert new.interlock.trips == (TRIP,)
+    return new, old
+
+
+def test_new_levers_keep_all_the_loops_memory(tmp_path):
+    new, old = succeed(tmp_path, {"zones.b.levers": ["cap"]})
+    assert new.state.estimator is old.state.estimator
+    assert new.step(Snapshot.blank(new.layout, 2.0)).approved.sequence == 1
+
+
+def test_a_lowered_budget_binds_at_once(tmp_path):
+    new, old = succeed(tmp_path, {"budgets.row-a.limit_kw": 100})
+    assert new.state.estimator is old.state.estimator
+    blind = Snapshot.blank(new.layout, 2.0)
+    assert new.interlock.available_w(blind)[1] == 100e3 - 16 * 2400
+
+
+def test_added_servers_start_a_loop_of_the_new_size(tmp_path):
+    new, _ = succeed(tmp_path, {"servers.1.names": "gpu[17-33]"})
+    assert np.shape(new.step(Snapshot.blank(new.layout, 2.0)).approved.cap_w) == (264,)

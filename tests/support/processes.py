@@ -1,0 +1,116 @@
+"""coldaisle's commands as real processes, the gateway above all."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+
+from typer.testing import CliRunner
+
+from coldaisle.cli import app
+
+COLDAISLE = (sys.executable, "-m", "coldaisle")
+PATIENCE_S = 120
+
+
+def coldaisle(*arguments):
+    """Runs a command to its end."""
+    command = [*COLDAISLE, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def invoke(*arguments):
+    """Runs a command in this process, which is quicker. Its error is the result's `exception`."""
+    return CliRunner().invoke(app, [str(argument) for argument in arguments])
+
+
+def until(condition, explain=str):
+    """The condition's first true value."""
+    deadline_s = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline_s, explain()
+        time.sleep(0.05)
+    return value
+
+
+class Process:
+    """Use it with `with`: whatever is still running at the end is killed."""
+
+    def __init__(self, log_path, *arguments, env=None):
+        self._log_path = log_path
+        with log_path.open("w") as log:
+            command = [*COLDAISLE, *map(str, arguments)]
+            self.process = subprocess.Popen(command, stderr=log, env=os.environ | (env or {}))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def until(self, condition):
+        """The condition's first true value. Fails, with the log, if the process ends first."""
+
+        def met():
+            ended, value = self.process.poll() is not None, condition()
+            assert value or not ended, self.log
+            return value
+
+        return until(met, lambda: self.log)
+
+    def stop(self, number=signal.SIGTERM):
+        """The exit status."""
+        self.process.send_signal(number)
+        return self.process.wait(PATIENCE_S)
+
+
+class Gateway(Process):
+    """`coldaisle run`, with its status page on a free port."""
+
+    def __init__(self, site_file, *flags, env=None):
+        log_path = site_file.with_name(f"gateway-{time.monotonic_ns()}.log")
+        usual = ("--config", site_file, "--json-logs", "--listen", "127.0.0.1:0")
+        super().__init__(log_path, "run", *usual, *flags, env=env)
+
+    def events(self, kind, **fields):
+        lines = (json.loads(line) for line in self.log.split("\n")[:-1] if line.startswith("{"))
+        return [line for line in lines if line.items() >= {"event": kind, **fields}.items()]
+
+    def event(self, kind, count=1, **fields):
+        """Waits for the log's `count`th event of this kind."""
+        return self.until(lambda: self.events(kind, **fields)[count - 1 :])[0]
+
+    def page(self, path="/", headers=None):
+        url = f"http://127.0.0.1:{self.event('listening')['port']}{path}"
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(urllib.request.Request(url, headers=headers or {}), timeout=60) as reply:
+            return reply.read().decode()
+
+    def metric(self, series):
+        """`series` is as on the page, labels and all."""
+        values = dict(line.rsplit(" ", 1) for line in self.page("/metrics").splitlines())
+        return float(values[f"coldaisle_{series}"])
+
+    def step(self, count=1):
+        """Waits until this many more steps have been taken."""
+        before = self.metric("steps_total")
+        self.until(lambda: self.metric("steps_total") >= before + count)
+
+    def reload(self):
+        """Sends SIGHUP, and says whether the file was taken."""
+        taken, rejected = len(self.events("reloaded")), len(self.events("reload_rejected"))
+        self.process.send_signal(signal.SIGHUP)
+        self.until(
+            lambda: self.events("reloaded")[taken:] or self.events("reload_rejected")[rejected:]
+        )
+        return len(self.events("reloaded")) > taken
