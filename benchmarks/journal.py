@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from coldaisle.config.layout import Layout
+from coldaisle.config.site import Control
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.journal.replay import replay_journal
@@ -30,7 +31,8 @@ class TimedLoop(Loop):
 
 def main(gpus=256, steps=1800):
     with tempfile.TemporaryDirectory() as folder:
-        site = reference_site(gpus).model_copy(update={"state_dir": Path(folder)})
+        changes = {"state_dir": Path(folder), "control": Control(period_s=2.0)}
+        site = reference_site(gpus).model_copy(update=changes)
         layout, period_s = Layout(site), site.control.period_s
         hall, planning = Hall(layout, "day", seed=1), OfflineLoop(layout)
         loop, journal, added_s = TimedLoop(layout), Journal(site), []

@@ -119,9 +119,9 @@ def _gpus(step: Step) -> Columns:
     proposal, approved = step.recorded["proposal"], step.recorded["approved"]
     measured = ("temp_c", "memory_c", "margin_k", "power_w", "clock_mhz", "utilisation")
     limits = ("throttling", "cap_w", "enforced_cap_w", "found_cap_w", "ceiling_mhz")
-    gpu, server = _gpu_names(step.layout)
     return (
-        {"gpu": gpu, "server": server, "uuid": gpus.uuid}
+        _places(step.layout)
+        | {"uuid": gpus.uuid}
         | {name: _unless_stale(getattr(gpus, name), quality) for name in measured + limits}
         | {
             "age_s": gpus.age_s,
@@ -194,6 +194,9 @@ def _texts(texts: Iterable[str]) -> Texts:
 
 
 @lru_cache(maxsize=1)
-def _gpu_names(layout: Layout) -> tuple[Texts, Texts]:
-    slots = [(server.name, i) for server in layout.servers for i in range(server.group.gpus)]
-    return _texts(f"{name}/{i}" for name, i in slots), _texts(name for name, _ in slots)
+def _places(layout: Layout) -> Columns:
+    """Each GPU's server, and its slot there."""
+    first = np.array([server.slots.start for server in layout.servers], np.int64)
+    names = _texts(server.name for server in layout.servers)
+    slot = np.arange(layout.gpu_count) - first[layout.gpu_server]
+    return {"server": names[layout.gpu_server], "gpu": slot}

@@ -45,7 +45,7 @@ def test_gpus_hold_the_readings_and_the_decisions(run, tmp_path, monkeypatch):
     assert_frame_equal(pl.read_csv(tmp_path / "a.csv", schema=table.schema), table)
     last, gpus, approved = table.tail(16), inputs()[24][0].gpus, run.decisions[24].approved
     assert last["timestamp"][0].timestamp() == 48 and last["uuid"].to_list() == list(gpus.uuid)
-    assert last["gpu"][9] == f"{Layout(SITE).servers[1].name}/1" and "good" in last["quality"]
+    assert last["server", "gpu", "quality"].row(9) == (Layout(SITE).servers[1].name, 1, "good")
     np.testing.assert_array_equal(last["power_w"].to_numpy(), gpus.power_w)
     np.testing.assert_array_equal(last["approved_clock_mhz"].to_numpy(), approved.clock_mhz)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.PARQUET", "a.csv"]
