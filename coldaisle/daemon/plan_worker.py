@@ -24,12 +24,20 @@ def _serve(gateway_pid: int) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
     from coldaisle.config.layout import Layout
+    from coldaisle.controller.plan import Plan
     from coldaisle.controller.planner import Planner
+    from coldaisle.logs import describe
 
     requests = sys.stdin.buffer
-    planner = Planner(Layout(pickle.load(requests)))
+    layout = Layout(pickle.load(requests))
+    planner = Planner(layout)
     while True:
-        plan = pickle.dumps(planner.solve(pickle.load(requests)))
+        request = pickle.load(requests)
+        try:
+            plan = pickle.dumps(planner.solve(request))
+        except Exception as error:  # The gateway logs it, and falls back as for any failed solve.
+            plan = pickle.dumps(Plan.failed(request.time_s, describe(error)))
+            planner = Planner(layout)
         plans.write(len(plan).to_bytes(LENGTH_BYTES) + plan)
         plans.flush()
 

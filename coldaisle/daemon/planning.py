@@ -44,10 +44,10 @@ class Planning:
                 await self._serve()
             except TimeoutError:
                 self._fail("no plan within control.plan_deadline_s")
-            except (EOFError, OSError) as error:
-                self._fail(
-                    f"the planner's process ended or could not start ({type(error).__name__})"
-                )
+            except EOFError:
+                self._fail("the planner's process ended")
+            except OSError as error:
+                self._fail(f"cannot start the planner's process: {error.strerror}")
 
     async def _serve(self) -> None:
         self._requested.clear()

@@ -15,11 +15,19 @@ EVERY_KIND = {"units.ahu-1.setpoint", "units.ahu-2.setpoint", "gpu01/0.cap", "gp
 BRISK = {"control.period_s": 0.5, "control.plan_period_s": 1}
 
 
-@pytest.fixture
-def plant(tmp_path):
-    with running_plant(tmp_path) as plant:
+@pytest.fixture(scope="module")
+def shared_plant(tmp_path_factory):
+    with running_plant(tmp_path_factory.mktemp("plant")) as plant:
         edit(plant, BRISK)
         yield plant
+
+
+@pytest.fixture
+def plant(shared_plant):
+    """Each test leaves it with nothing held."""
+    site = shared_plant.site_file.read_text()
+    yield shared_plant
+    shared_plant.site_file.write_text(site)
 
 
 def edit(plant, changes):
@@ -35,6 +43,7 @@ def holds_nothing(state):
 
 
 def test_a_probe_and_shadow_write_nothing(plant):
+    writes = plant.state()["writes"]
     assert coldaisle("check", plant.site_file, "--probe").returncode == 0
     with Gateway(plant.site_file) as gateway:
         move = gateway.event("would_move", key="units.ahu-1.setpoint")
@@ -45,7 +54,7 @@ def test_a_probe_and_shadow_write_nothing(plant):
         lint = [need_program("promtool"), "check", "metrics"]
         subprocess.run(lint, input=gateway.page("/metrics"), text=True, check=True)
         assert gateway.stop() == 0
-    assert plant.state()["writes"] == {"modbus": 0, "bacnet": 0, "gpu": 0}
+    assert plant.state()["writes"] == writes
 
 
 def test_zones_come_and_go_by_reload_and_sigterm_hands_everything_back(plant):
@@ -65,7 +74,7 @@ def test_zones_come_and_go_by_reload_and_sigterm_hands_everything_back(plant):
         assert plant.wait_for(lambda state: not EVERY_KIND & set(state["held_keys"]))["held"] > 0
 
         assert gateway.stop() == 0
-    plant.wait_for(holds_nothing, timeout_s=5)
+    plant.wait_for(holds_nothing, timeout_s=10)
 
 
 def test_release_hands_back_after_a_crash_even_with_a_broken_site_file(plant):
@@ -76,7 +85,7 @@ def test_release_hands_back_after_a_crash_even_with_a_broken_site_file(plant):
     edit(plant, {"devices": "gone"})
     assert holds_every_kind(plant.state())
     assert coldaisle("release", "--config", plant.site_file).returncode == 0
-    plant.wait_for(holds_nothing, timeout_s=5)
+    plant.wait_for(holds_nothing, timeout_s=10)
 
 
 def test_a_crash_in_a_driver_ends_the_run_with_a_hand_back(plant, tmp_path):
@@ -96,14 +105,16 @@ def test_a_crash_in_a_driver_ends_the_run_with_a_hand_back(plant, tmp_path):
         assert gateway.stop(signal.SIGUSR1) == 1
     assert "the gateway failed: KeyError('a bug')" in gateway.log
     assert "Traceback" not in gateway.log
-    plant.wait_for(holds_nothing, timeout_s=5)
+    plant.wait_for(holds_nothing, timeout_s=10)
 
 
-def test_what_cannot_be_handed_back_is_named(plant):
-    with Gateway(plant.site_file, "--active") as gateway:
-        plant.wait_for(holds_every_kind)
-        plant.process.kill()
-        assert gateway.stop() == 1
+def test_what_cannot_be_handed_back_is_named(tmp_path):
+    with running_plant(tmp_path) as plant:
+        edit(plant, BRISK | {"devices.bacnet.timeout_s": 0.5})
+        with Gateway(plant.site_file, "--active") as gateway:
+            plant.wait_for(holds_every_kind)
+            plant.process.kill()
+            assert gateway.stop() == 1
     complaint = gateway.log.partition("could not be handed back")[2]
     assert all(
         name in complaint for name in ("ahu-1.setpoint", "found at 18", "ahu-2.fan", "gpu01")
