@@ -24,7 +24,7 @@ _TROUGH, _SHARPNESS = 0.25, 2.385
 """The sharpness puts the daily mean at 51% of the peak."""
 _SCATTER, _CORRELATION = 0.22, 0.87
 _BUSIEST_MIN, _BUSIEST_SHARE, _STEADY_VIOLATIONS = 10, 0.7, 0.007
-_TRIAL_REQUESTS, _TRIAL_ENGINES, _BISECTIONS = 60_000, 32, 11
+_TRIAL_REQUESTS, _TRIAL_TOKENS, _TRIAL_ENGINES, _BISECTIONS = 60_000, 30_000_000, 32, 11
 
 # Quantiles of a production chat service's requests, in tokens.
 _QUANTILES = (0.0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 0.999, 1.0)
@@ -51,7 +51,7 @@ def built_in_mix() -> Mix:
 
 
 def daily_curve(minutes: Ints) -> Floats:
-    return _TROUGH + (1 - _TROUGH) * _daylight(minutes) ** _SHARPNESS
+    return np.asarray(_TROUGH + (1 - _TROUGH) * _daylight(minutes) ** _SHARPNESS)
 
 
 def _daylight(minutes: Ints) -> Floats:
@@ -66,7 +66,8 @@ def steady_rate(mix: Mix, pool: Pool, engines: int, scale: float = 1.0) -> float
     """
     trial_engines = min(engines, _TRIAL_ENGINES)
     rng = np.random.default_rng(0)
-    picks = rng.integers(len(mix.prompt), size=_TRIAL_REQUESTS)
+    count = np.clip(int(_TRIAL_TOKENS / mix.output.mean()), 1000, _TRIAL_REQUESTS)
+    picks = rng.integers(len(mix.prompt), size=count)
     arrivals = table(len(picks), ARRIVAL, prompt=mix.prompt[picks], output=mix.output[picks])
     # The first tenth arrives before time 0, so it fills the engines and is not judged.
     beats = rng.exponential(size=len(picks)).cumsum() - len(picks) / 10
@@ -101,7 +102,7 @@ class Load:
         self._seed = seed
         length = math.ceil(duration_s / 60)
         minutes = np.arange(max(length, _DAY_MIN))
-        shape = daily_curve(minutes) if rates is None else rates.at(minutes * 60.0)
+        shape = daily_curve(minutes) if rates is None else rates.at(minutes * 60)
         if trace is None:
             self._mix = built_in_mix()
             self._bounds = np.array([0, len(self._mix.prompt)])
@@ -130,7 +131,7 @@ class Load:
 
     def rate(self, minute: int) -> Floats:
         """Each pool's expected requests a second."""
-        return self._steady * float(self._shape[self._index(minute)])
+        return np.asarray(self._steady * self._shape[self._index(minute)])
 
     def outside_c(self, minute: int) -> float:
         return float(self._outside_c[self._index(minute)])
@@ -178,6 +179,6 @@ def _outside_c(weather: Series | None, count: int) -> Floats:
     minutes = np.arange(count)
     if weather is None:
         return 18 + 14 * _daylight(minutes)
-    days = max(int(weather.time_s[-1] // 86_400), 1)
-    by_day = weather.at(np.arange(days * 24) * 3600.0).reshape(days, 24).mean(axis=1)
-    return weather.at(int(by_day.argmax()) * 86_400 + minutes * 60.0)
+    days = round(weather.period_s / 86_400)
+    by_day = weather.at(np.arange(days * 24) * 3600).reshape(days, 24).mean(axis=1)
+    return weather.at(int(by_day.argmax()) * 86_400 + minutes * 60)

@@ -60,7 +60,7 @@ class LiveHall:
 
     def heartbeats(self, kind: type[_Kind]) -> dict[int, _Kind]:
         units = self.layout.site.units.values()
-        return _of_kind(kind, (unit.heartbeat and unit.heartbeat.point for unit in units))
+        return _of_kind(kind, (unit.heartbeat.point if unit.heartbeat else None for unit in units))
 
 
 def _of_kind(kind: type[_Kind], points: Iterator[Point | None]) -> dict[int, _Kind]:
