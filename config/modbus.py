@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, model_validator
 
 from coldaisle.config.point_base import BasePoint, PolledDevice
 
@@ -13,6 +13,7 @@ RegisterType = Literal[
 ]
 
 _TABLE_OF_PREFIX: dict[int, Table] = {1: "discrete", 3: "input", 4: "holding"}
+_WHOLE = TypeAdapter(int)
 
 
 def _split(number: int) -> tuple[Table | None, int]:
@@ -37,9 +38,12 @@ class ModbusPoint(BasePoint):
     @model_validator(mode="before")
     @classmethod
     def _table_from_number(cls, keys: Any) -> Any:
-        if not isinstance(keys, dict) or "table" in keys or not str(keys.get("number")).isdecimal():
+        if not isinstance(keys, dict) or "table" in keys:
             return keys
-        number = int(keys["number"])
+        try:
+            number = _WHOLE.validate_python(keys.get("number"))
+        except ValueError:
+            return keys  # The field's own check reports it.
         if 0 < number < 10_000:
             raise ValueError(
                 f"number = {number} does not say which table: write it in full, such as "

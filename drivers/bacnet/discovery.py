@@ -9,8 +9,7 @@ from coldaisle.config.errors import InputError, RunError
 from coldaisle.config.points import BacnetClient, BacnetDevice, device_mistakes
 from coldaisle.drivers.bacnet.network import Network
 from coldaisle.drivers.bacnet.objects import FoundObject, list_objects
-from coldaisle.drivers.bacnet.read import BacnetReader
-from coldaisle.drivers.wire import RefusedError, WireError
+from coldaisle.drivers.wire import WireError
 
 _LONGEST_LABEL = 120
 
@@ -27,10 +26,7 @@ async def discover_bacnet(
         raise InputError(f"{device.address} {mistake}")
     try:
         with contextlib.closing(Network(client)) as network:
-            found = await list_objects(BacnetReader(network, device), device_id)
-    except RefusedError as error:
-        hint = "" if device_id is not None else "; an older device needs --device-id"
-        raise RunError(f"{device.address} will not list its objects: {error}{hint}") from None
+            found = await list_objects(network, device, device_id)
     except WireError as error:
         raise RunError(f"cannot list the objects of {device.address}: {error}") from None
 

@@ -1,4 +1,4 @@
-"""The gateway's BACnet/IP port: one request at a time to each device, sent once."""
+"""The gateway's BACnet/IP port. Each request is sent once, and few are in flight at a time."""
 
 import asyncio
 import errno
@@ -61,6 +61,14 @@ class Network:
         if isinstance(reply, ErrorRejectAbortNack):
             raise _refusal(reply)
         return reply
+
+    async def who_is(self, device: BacnetDevice) -> int | None:
+        """Its device number, unless it announces that by a broadcast that we cannot hear."""
+        await self._find_route(device)
+        replies = await self._open().who_is(
+            address=Address(device.address), timeout=device.timeout_s
+        )
+        return int(replies[0].iAmDeviceIdentifier[1]) if replies else None
 
     def close(self) -> None:
         if self._app is not None:

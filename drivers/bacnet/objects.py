@@ -7,7 +7,8 @@ from bacpypes3.basetypes import EngineeringUnits
 from bacpypes3.primitivedata import ObjectIdentifier
 
 from coldaisle.config.bacnet import OBJECT_TYPES
-from coldaisle.config.points import BacnetPoint, Unit
+from coldaisle.config.points import BacnetDevice, BacnetPoint, Unit
+from coldaisle.drivers.bacnet.network import Network
 from coldaisle.drivers.bacnet.properties import ANY_DEVICE, Answer, Property, PropertyReader
 from coldaisle.drivers.bacnet.read import BacnetReader
 from coldaisle.drivers.wire import NoAnswerError, Reading, RefusedError, WireError
@@ -51,14 +52,18 @@ def units_of(answer: Answer) -> tuple[str, Unit | None]:
     return name, _UNITS.get(name)
 
 
-async def list_objects(reader: BacnetReader, device_id: int | None = None) -> FoundDevice:
+async def list_objects(network: Network, at: BacnetDevice, device_id: int | None) -> FoundDevice:
     """Raises WireError if the device does not give its whole list."""
+    reader = BacnetReader(network, at)
     properties = reader.properties
-    device = ANY_DEVICE if device_id is None else f"device,{device_id}"
-    [identifier] = await _required(properties, [Property(device, "object-identifier")])
-    if not isinstance(identifier, ObjectIdentifier):
-        raise RefusedError("its identifier is malformed")
-    device = str(identifier)
+    if device_id is None:
+        wildcard = Property(ANY_DEVICE, "object-identifier")
+        own = _first((await _answered(properties, [wildcard]))[wildcard])
+        # Not every device knows the wildcard.
+        device_id = own[1] if isinstance(own, ObjectIdentifier) else await network.who_is(at)
+    if device_id is None:
+        raise RefusedError("it does not tell its device number: give --device-id")
+    device = f"device,{device_id}"
     # Element by element: a device that cannot segment cannot send a long list whole.
     [count] = await _required(properties, [Property(device, "object-list", 0)])
     if not isinstance(count, int) or count > MAX_OBJECTS:

@@ -8,19 +8,16 @@ import structlog
 
 from coldaisle.config.points import FieldPoint, place_of
 from coldaisle.config.wiring import Actuator
+from coldaisle.drivers.field.backoff import Backoff, retry_after_s
 from coldaisle.drivers.field.ledger import Holding, Ledger
 from coldaisle.drivers.field.release import hand_back, write_cell
 from coldaisle.drivers.field.source import Channel, FieldSource
-from coldaisle.drivers.wire import Reading, RefusedError, WireError
+from coldaisle.drivers.wire import NoAnswerError, Reading, RefusedError, WireError
 from coldaisle.models.snapshot import Holder
 from coldaisle.safety.handback import Claim, Write
 
 _log = structlog.get_logger()
 
-_RETRY_S = (5.0, 20.0, 80.0, 320.0, 1280.0, 3600.0)
-"""The wait after each failure in a row."""
-_FAILURE_SHOWN_S = 60.0
-"""How long past that wait a failure is reported, if nothing has been tried since."""
 _FIRST_HOLD_OFF_S = 600.0
 _LONGEST_HOLD_OFF_S = 86_400.0
 _DEVICE_ROUNDING = 0.51
@@ -34,15 +31,6 @@ class Order:
     setting: float = math.nan
     release: bool = False
     expires_s: float = math.inf
-
-
-@dataclass(frozen=True)
-class _Failure:
-    holder: Holder
-    count: int
-    retry_s: float
-    safest: float
-    """The safest setting that has failed in this run of failures."""
 
 
 def raw_for(setting: float, actuator: Actuator, point: FieldPoint) -> float:
@@ -71,8 +59,8 @@ class Control:
         self._tolerance = self._actuator.step / 4 / channel.point.per_count
         self._adopting = ledger.holding(self.place) is not None
         self._settle_until_s = -math.inf
-        self._refusal = ""
-        self._failure: _Failure | None = None
+        self._error: WireError | None = None
+        self._backoff = Backoff(self._actuator.safe_direction)
         self._overwritten = False
         self._hold_off_s = _FIRST_HOLD_OFF_S
         self._resume_s = -math.inf
@@ -86,9 +74,8 @@ class Control:
             return Holder.OTHER
         if self.place in self._ledger.unreadable:
             return Holder.UNWRITABLE
-        failure = None if self.order.release else self._failure
-        if failure and now_s < failure.retry_s + _FAILURE_SHOWN_S:
-            return failure.holder
+        if not self.order.release and (failed := self._backoff.holder(now_s)):
+            return failed
         return Holder.OURS if holding and holding.claim.ours is not None else Holder.NOBODY
 
     def has_work(self) -> bool:
@@ -155,7 +142,7 @@ class Control:
             await hand_back(source.buses, self._ledger, holding, source.clock)
         except WireError as error:
             self._hand_back_failures += isinstance(error, RefusedError)
-            self._hand_back_s = source.clock() + _retry_s(self._hand_back_failures)
+            self._hand_back_s = source.clock() + retry_after_s(self._hand_back_failures)
             source.report("hand_back_failed", self.channel.key, str(error))
             return
         source.report("hand_back_failed", self.channel.key, "")
@@ -201,7 +188,7 @@ class Control:
             if adopting:
                 return  # The last run may have ended before it sent the write.
             wanted, got = point.from_raw(write.raw), point.from_raw(reading.raw)
-            cause = self._refusal or ("ignored" if reading.raw == write.before else "clamped")
+            cause = self._error or ("ignored" if reading.raw == write.before else "clamped")
             self._fail(Holder.REFUSED, wanted, f"wrote {wanted:g} but read {got:g}: {cause}")
 
     def _raw_to_write(self, order: Order, reading: Reading) -> float | None:
@@ -225,10 +212,8 @@ class Control:
             return raw if safer else None
         if abs(raw - reading.raw) <= self._tolerance:
             return None
-        if self._failure and now_s < self._failure.retry_s:
-            limit = max(self._failure.safest * direction, point.from_raw(reading.raw) * direction)
-            return raw if point.from_raw(raw) * direction > limit else None
-        return raw
+        allowed = self._backoff.allows(point.from_raw(raw), point.from_raw(reading.raw), now_s)
+        return raw if allowed else None
 
     async def _write(self, order: Order, raw: float, reading: Reading) -> None:
         source, ledger, channel = self._source, self._ledger, self.channel
@@ -255,12 +240,12 @@ class Control:
                 self._fail(Holder.UNWRITABLE, channel.point.from_raw(raw), cause)
             return
 
-        self._refusal = ""
+        self._error = None
         try:
             await write_cell(source.buses, channel.device, channel.point, raw)
             self._settle_until_s = source.clock() + channel.device.settle_s
         except WireError as error:
-            self._refusal = str(error)
+            self._error = error
             wait_s = 0.0 if isinstance(error, RefusedError) else channel.device.settle_s
             self._settle_until_s = source.clock() + wait_s
         reading = await source.refresh(channel)
@@ -276,16 +261,11 @@ class Control:
         return cause
 
     def _succeed(self) -> None:
-        self._failure = None
+        self._backoff.succeed()
         self._source.report("write_failed", self.channel.key, "")
 
     def _fail(self, holder: Holder, setting: float, cause: str) -> None:
-        last, direction = self._failure, self._actuator.safe_direction
-        count = last.count + 1 if last else 0
-        safest = max(setting, last.safest if last else setting, key=lambda v: v * direction)
-        self._failure = _Failure(holder, count, self._source.clock() + _retry_s(count), safest)
+        # A write that the device never took up cost it nothing, so is worth trying again soon.
+        soon = holder is Holder.UNWRITABLE or isinstance(self._error, NoAnswerError)
+        self._backoff.fail(holder, setting, self._source.clock(), soon)
         self._source.report("write_failed", self.channel.key, cause)
-
-
-def _retry_s(failures: int) -> float:
-    return _RETRY_S[min(failures, len(_RETRY_S) - 1)]

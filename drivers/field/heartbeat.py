@@ -41,7 +41,7 @@ class Beat:
     async def work(self) -> None:
         source = self._source
         # Approvals come once a step: aim at the last one before the period ends.
-        wait_s = self._heartbeat.period_s - source.layout.site.control.period_s / 2
+        wait_s = self._heartbeat.period_s - source.layout.site.control.period_s
         due_s = source.clock() + wait_s
         try:
             holding = self._ledger.holding(self.place)

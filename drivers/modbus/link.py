@@ -52,8 +52,7 @@ class Link:
         request.dev_id = unit = device.unit_id
         async with self._turns.take(unit):
             owed = unit in self._owing
-            if device.protocol != "modbus-tcp":
-                self._owing.add(unit)
+            self.distrust(device)
             reply = await self._exchange(device, request)
             if owed and request.function_code <= 4:
                 # An RTU reply does not say which read it answers, and taking a late one would
@@ -69,6 +68,11 @@ class Link:
             code = reply.exception_code
             raise RefusedError(f"{_REFUSALS.get(code, 'refused')} (exception {code})")
         return reply
+
+    def distrust(self, device: ModbusDevice) -> None:
+        """The reply to this unit's latest request may be still to come."""
+        if device.protocol != "modbus-tcp":
+            self._owing.add(device.unit_id)
 
     def close(self) -> None:
         if self._client is not None:

@@ -132,6 +132,7 @@ class ModbusReader:
         else:
             values, due = reply.registers, count
         if len(values) != due:
+            self._link.distrust(self._device)
             raise NoAnswerError(f"a reply with {len(values)} values instead of {due}")
         return values[:count]
 

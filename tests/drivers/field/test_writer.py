@@ -148,6 +148,19 @@ async def test_a_unit_that_ignores_writes_gets_few_of_them_in_a_day(place, start
 
 
 @only_register
+async def test_old_refusals_do_not_hold_up_a_safe_move_that_fails_once(place, start):
+    place.unit.refuse_writes = True
+    async with start() as rig:
+        for count, setting in enumerate([24.0] * 6 + [18.0], 1):
+            rig.skipped_s += 3600
+            await rig.drive(lambda count=count: len(place.unit.writes) == count, setting)
+            await rig.insist(setting, polls=2)
+        place.unit.refuse_writes = False
+        rig.skipped_s += 5
+        await rig.take(18.0)
+
+
+@only_register
 async def test_a_slow_gateway_is_waited_for(place, start):
     place.unit.apply_after_s, place.device["settle_s"] = 0.2, 30
     async with start() as rig:

@@ -1,0 +1,78 @@
+"""The gateway's CPU time for polling cooling units: python -m benchmarks.field_polling
+
+The simulated units run in another process, so that only the gateway's share is counted.
+"""
+
+import asyncio
+import contextlib
+import multiprocessing
+import time
+
+from coldaisle.config.points import (
+    BacnetClient,
+    BacnetDevice,
+    BacnetPoint,
+    ModbusDevice,
+    ModbusPoint,
+)
+from coldaisle.drivers.field.buses import Buses
+from tests.support.bacnet_devices import Controller, sensor, setpoint
+from tests.support.modbus_devices import ModbusBus, Unit
+
+UNITS, SENSORS, POLLS = 80, 6, 5
+
+
+async def serve(pipe):
+    async with contextlib.AsyncExitStack() as stack:
+        modbus, bacnet = [], []
+        for _ in range(UNITS):
+            unit = Unit(holding={22: 200}, input=dict.fromkeys(range(SENSORS), 215))
+            modbus.append((await stack.enter_async_context(ModbusBus({1: unit}))).device())
+            objects = [setpoint(1, 20.0), *(sensor(i, 21.5) for i in range(SENSORS))]
+            bacnet.append((await stack.enter_async_context(Controller(objects))).device())
+        pipe.send((modbus, bacnet))
+        await asyncio.to_thread(pipe.recv)
+
+
+def host(pipe):
+    asyncio.run(serve(pipe))
+
+
+async def cpu_ms_per_poll(devices, points):
+    with Buses(BacnetClient()) as buses:
+
+        async def poll():
+            for readings in await asyncio.gather(
+                *(buses.read(d, points, points[:1]) for d in devices)
+            ):
+                assert not any(reading.fault for reading in readings), readings
+
+        await poll()
+        start_s = time.process_time()
+        for _ in range(POLLS):
+            await poll()
+        return (time.process_time() - start_s) / POLLS * 1e3
+
+
+def main():
+    ours, theirs = multiprocessing.Pipe()
+    units = multiprocessing.Process(target=host, args=(theirs,), daemon=True)
+    units.start()
+    modbus, bacnet = ours.recv()
+    registers = [ModbusPoint(device="", number=n) for n in (40023, *range(30001, 30001 + SENSORS))]
+    objects = [
+        BacnetPoint(device="", object=o) for o in ("AV1", *(f"AI{i}" for i in range(SENSORS)))
+    ]
+    for name, kind, tables, points in (
+        ("Modbus TCP", ModbusDevice, modbus, registers),
+        ("BACnet/IP", BacnetDevice, bacnet, objects),
+    ):
+        devices = [kind(**table, timeout_s=30) for table in tables]
+        cpu_ms = asyncio.run(cpu_ms_per_poll(devices, points))
+        print(f"{name}: {cpu_ms:.0f} ms of CPU to poll {UNITS} units of {len(points)} points")
+    ours.send(None)
+    units.join()
+
+
+if __name__ == "__main__":
+    main()
