@@ -21,6 +21,8 @@ class Control(Section):
     """How long a cap or clock ceiling outlives the last word from the gateway."""
     levers: tuple[Lever, ...] = ALL_LEVERS
     """What may be written anywhere. A zone can narrow this."""
+    learning: bool = True
+    """Off, the controller keeps to the `model` tables, and to feedback alone."""
     thermal_margin_k: NonNegative = 3.0
     """How far under its throttle point the controller keeps each GPU."""
 

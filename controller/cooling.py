@@ -17,6 +17,8 @@ _DAY_S = 86_400.0
 _PLANS_MISSED = 5
 # One write may cover this much of a ramp, so that a long move takes few of them.
 _FIRST_MOVE_S = 240.0
+# Of a step: less than this is the solver's or a register's rounding.
+_SLIVER = 0.1
 _FALLBACK = "no recent plan, so the safe value"
 
 
@@ -74,9 +76,11 @@ class CoolingMoves:
         wanted, now = -self._cooler * planned / self._step, -self._cooler * value / self._step
         # Round toward more cooling, with a dead band so that a plan on an edge does not chatter.
         rested = self._wait_s(snapshot) <= 0
-        warmer = rested & (wanted >= np.floor(now + 1.02) + self._spare(snapshot) - 0.05)
-        cooler = wanted < now - np.where(rested, 0.3, 1.0)
-        warmth = np.clip(np.floor(wanted + 0.05) * self._step, self._coldest, self._warmest)
+        at_bound = (wanted + _SLIVER) * self._step >= self._warmest_allowed(snapshot)
+        spare = np.where(at_bound, -_SLIVER, _SLIVER + self._spare(snapshot))
+        warmer = rested & (wanted >= np.floor(now + _SLIVER) + 1 + spare)
+        cooler = wanted < now - np.where(rested, 0.5, 1.0)
+        warmth = np.clip(np.floor(wanted + _SLIVER) * self._step, self._coldest, self._warmest)
         reasons = tuple(
             "enough air for the servers' recent peak" if fan else plan.zone_reason[zone]
             for fan, zone in zip(self._is_fan.tolist(), self._zone.tolist(), strict=True)

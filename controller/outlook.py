@@ -17,7 +17,7 @@ from coldaisle.models.snapshot import Snapshot
 from coldaisle.models.throttle import ThermalEstimate
 from coldaisle.models.zone_air import ZoneAir, running_room
 
-# Under the aim, for sensor rounding and the swing between two plans.
+# Under the aim, for sensor rounding and the swing between two plans. Twice that on return air.
 _INLET_SPARE_K = 0.5
 _TRIP_SPARE_K = 1.5
 # One sick GPU is slowed by the allocator; it is not worth cooling a whole zone for.
@@ -93,8 +93,9 @@ def _zone_outlook(layout: Layout, now: Situation, room: Room, setpoint_c: Floats
         outside_c=fill(air.outside_c, RATED_OUTSIDE_C),
         rest_w=rest_w,
         peak_heat_w=air.peak_heat_w,
+        low_heat_w=air.low_heat_w,
         on_return=on_return,
-        inlet_aim_c=aim_c - _INLET_SPARE_K,
+        inlet_aim_c=aim_c - _INLET_SPARE_K * (1 + on_return),
         inlet_limit_c=np.maximum(trip_c - _TRIP_SPARE_K, (aim_c + trip_c) / 2),
         supply_floor_c=fill(floor_c, -_FAR_K),
     )

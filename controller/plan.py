@@ -35,6 +35,7 @@ class ZoneOutlook:
     rest_w: Any
     """Heat that is not a GPU's, with cold air."""
     peak_heat_w: Any
+    low_heat_w: Any
     on_return: Any
     """1 where the setpoint governs return air."""
     inlet_aim_c: Any

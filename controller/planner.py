@@ -33,7 +33,7 @@ _AIR_SHORTAGE_PER_PERCENT = 0.5
 _SETPOINT_MOVE_PER_K = 0.03
 _FAN_MOVE_PER_SHARE = 0.3
 
-_MAX_ITERATIONS = 100
+_MAX_ITERATIONS = 200
 # A dual below this is the interior-point method's residue, not a limit that binds.
 _BINDING_PRICE = 1e-3
 
@@ -81,10 +81,11 @@ class Planner:
         """The limit that costs most, in words."""
         prices, zones = solution.prices, request.zones
         inlet_c, aim_c = solution.values["inlet"][zone].max(), zones.inlet_aim_c[zone]
+        inlet = f"as warm as the inlet limit allows: the hottest will reach {inlet_c:.1f} °C"
+        if inlet_c > aim_c + 0.2:
+            inlet = f"the hottest inlet would reach {inlet_c:.1f} °C, over the aim of {aim_c:g} °C"
         reasons = {
-            f"the hottest inlet is heading for {inlet_c:.1f} °C, against an aim of {aim_c:g} °C": (
-                prices["inlet_aim"][zone].sum() + prices["inlet_limit"][zone].sum()
-            ),
+            inlet: prices["inlet_aim"][zone].sum() + prices["inlet_limit"][zone].sum(),
             "the hottest GPUs need this air to stay under their throttle point": (
                 prices["gpu_heat"][self._groups.zone == zone].sum()
             ),
@@ -127,7 +128,10 @@ def _formulate(groups: Groups, example: PlanRequest) -> Program[PlanRequest]:
 
         cooling_w = room.cooling_power_w(heat_w, supply[:, k], zones.outside_c, fan[:, k])
         program.cost += time_share[k] * ca.sum1(heat_w + cooling_w) * percent_per_w
-        inlets.append(supply[:, k] + zones.rise_k + room.starved_rise_k(heat_w, fan[:, k]))
+        # A unit that holds its return air warms its supply as soon as the load drops.
+        lull_k = room.coil_drop_k(soft_max(heat_w - zones.low_heat_w, 0, 100.0), fan[:, k])
+        rise_k = zones.rise_k + room.starved_rise_k(heat_w, fan[:, k]) + zones.on_return * lull_k
+        inlets.append(supply[:, k] + rise_k)
         powers.append(cold_gpu_w * (1 + ca.mtimes(in_zone.T, growth - 1)))
         # A burst of load arrives faster than a fan may be rewritten.
         drawn_m3_s = soft_max(heat_w, zones.peak_heat_w, 100.0) * room.server_m3_per_j

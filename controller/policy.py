@@ -12,9 +12,9 @@ from coldaisle.controller.groups import Groups
 from coldaisle.controller.outlook import Situation, plan_request
 from coldaisle.controller.plan import STEPS_S, Plan, PlanRequest
 from coldaisle.controller.serving import Serving, ServingState
-from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.commands import Event, Proposal, Why
 from coldaisle.models.draw import Draw, DrawState
+from coldaisle.models.learning.adapter import Adapter, AdapterState
 from coldaisle.models.snapshot import Holder, Snapshot
 from coldaisle.models.throttle import ThermalEstimate
 from coldaisle.models.zone_air import ZoneAir, ZoneAirTracker
@@ -41,13 +41,14 @@ class ControllerState:
     serving: ServingState
     air: ZoneAir
     cooling: CoolingState
+    adapter: AdapterState
 
 
 class Controller:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._groups = Groups.of(layout)
-        self._beliefs = Beliefs.prior(layout)
+        self.adapter = Adapter(layout)
         self._draw, self._serving = Draw(layout), Serving(layout)
         self._air, self._cooling = ZoneAirTracker(layout), CoolingMoves(layout, self._groups)
         self._allocator = Allocator(layout)
@@ -62,13 +63,14 @@ class Controller:
             self._serving.state,
             self._air.state,
             self._cooling.state,
+            self.adapter.state,
         )
 
     @state.setter
     def state(self, state: ControllerState) -> None:
         self._agenda, self._draw.state = state.agenda, state.draw
         self._serving.state, self._air.state = state.serving, state.air
-        self._cooling.state = state.cooling
+        self._cooling.state, self.adapter.state = state.cooling, state.adapter
 
     def step(
         self, snapshot: Snapshot, thermal: ThermalEstimate, budget_w: Floats, plan: Plan | None
@@ -76,7 +78,8 @@ class Controller:
         """`budget_w` is what the interlock would let each budget's caps add up to."""
         layout, time_s = self._layout, snapshot.time_s
         events = self._take(plan) if plan else ()
-        self._draw.update(time_s, snapshot.gpus, self._beliefs.curve)
+        self._draw.update(time_s, snapshot.gpus, self.adapter.beliefs.curve)
+        self.adapter.watch(snapshot)
         chosen = self._allocate(snapshot, thermal, budget_w)
 
         plan_due = bool(layout.zones) and self._due(
@@ -84,14 +87,19 @@ class Controller:
         )
         review_due = plan_due or self._due(time_s, self._agenda.reviewed_s, _REVIEW_PERIOD_S)
         if review_due:
-            self._review(snapshot)
+            events += self._review(snapshot, thermal)
         if layout.actuators and (review_due or plan):
             setting, reasons = self._cooling.propose(snapshot, self._agenda.plan)
             self._agenda = replace(self._agenda, setting=setting, setting_reason=reasons)
         request = self._request(snapshot, thermal, budget_w) if plan_due else None
         agenda = self._agenda
         proposal = Proposal(
-            agenda.setting, agenda.setting_reason, chosen.cap_w, chosen.clock_mhz, chosen.why
+            agenda.setting,
+            agenda.setting_reason,
+            chosen.cap_w,
+            chosen.clock_mhz,
+            chosen.why,
+            self.adapter.wrong,
         )
         return proposal, request, events
 
@@ -114,7 +122,9 @@ class Controller:
         self, snapshot: Snapshot, thermal: ThermalEstimate, budget_w: Floats
     ) -> Allocation:
         layout, gpus, plan = self._layout, snapshot.gpus, self._agenda.plan
-        clock, why = self._serving.clocks(snapshot, self._beliefs)
+        clock, why = self._serving.clocks(
+            snapshot, self.adapter.beliefs, self.adapter.latency_wrong
+        )
         if plan and plan.group_why.any() and snapshot.time_s - plan.time_s < STEPS_S.sum():
             group = self._groups.of_gpu
             planned = plan.clock[group, plan.step_at(snapshot.time_s)]
@@ -126,7 +136,9 @@ class Controller:
         fixed_w = np.where(blind, fill(gpus.cap_w, layout.gpu_max_w), np.nan)
         fixed_w = np.where(foreign, layout.gpu_max_w, fixed_w)
         wish = Wish(clock, why, self._draw.at_top_clock_w)
-        chosen = self._allocator.allocate(wish, self._beliefs.curve, thermal, budget_w, fixed_w)
+        chosen = self._allocator.allocate(
+            wish, self.adapter.beliefs.curve, thermal, budget_w, fixed_w
+        )
         if not blind.any():
             return chosen
         # The interlock lets a blind server's clocks only fall, so a wandering wish would ratchet.
@@ -138,22 +150,23 @@ class Controller:
             np.where(held, Why.NO_READING, chosen.why).astype(np.uint8),
         )
 
-    def _review(self, snapshot: Snapshot) -> None:
+    def _review(self, snapshot: Snapshot, thermal: ThermalEstimate) -> tuple[Event, ...]:
+        layout, beliefs = self._layout, self.adapter.beliefs
+        span_s = min(snapshot.time_s - self._agenda.reviewed_s, 4 * _REVIEW_PERIOD_S)
         self._agenda = replace(self._agenda, reviewed_s=snapshot.time_s)
-        if self._layout.instances:
-            self._serving.review(snapshot, self._beliefs)
-        if self._layout.zones:
-            self._air.update(snapshot, self._beliefs.room)
+        served = self._serving.review(span_s, snapshot, beliefs) if layout.instances else None
+        air = self._air.update(snapshot, beliefs.room) if layout.zones else None
+        return self.adapter.review(span_s, snapshot, thermal, served, air)
 
     def _request(
         self, snapshot: Snapshot, thermal: ThermalEstimate, budget_w: Floats
     ) -> PlanRequest:
         self._agenda = replace(self._agenda, requested_s=snapshot.time_s)
-        needed_clock, draw_ratio = self._serving.ahead(self._beliefs)
+        needed_clock, draw_ratio = self._serving.ahead(self.adapter.beliefs)
         setpoint, fan = self._cooling.ranges(snapshot, self._air.state)
         situation = Situation(
             snapshot=snapshot,
-            beliefs=self._beliefs,
+            beliefs=self.adapter.beliefs,
             thermal=thermal,
             air=self._air.state,
             on_return=self._air.on_return,

@@ -15,11 +15,18 @@ _IPOPT = {
     "print_level": 0,
     "sb": "yes",
     "tol": 1e-4,
-    "mu_strategy": "adaptive",
+    # Each solve starts from the last, which is nearly right: keep the barrier from undoing that.
+    "mu_init": 1e-5,
     "warm_start_init_point": "yes",
-    "warm_start_bound_push": 1e-4,
-    "warm_start_slack_bound_push": 1e-4,
-    "warm_start_mult_bound_push": 1e-4,
+    "warm_start_bound_push": 1e-6,
+    "warm_start_slack_bound_push": 1e-6,
+    "warm_start_mult_bound_push": 1e-6,
+    # The program is scaled by hand, and small.
+    "nlp_scaling_method": "none",
+    "min_refinement_steps": 0,
+    "mumps_scaling": 0,
+    "mumps_permuting_scaling": 0,
+    "mumps_mem_percent": 100,
 }
 
 

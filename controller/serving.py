@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.config.arrays import Codes, Floats, fill, group_min, spread
+from coldaisle.config.arrays import Bools, Codes, Floats, fill, group_min, spread
 from coldaisle.config.layout import Layout
 from coldaisle.controller.pace import Pace, PaceState
 from coldaisle.controller.plan import STARTS_S
@@ -51,13 +51,15 @@ class Serving:
         self._arrivals.state, self._tally.state = state.arrivals, state.tally
         self._forecast.state, self._pace.state = state.forecast, state.pace
 
-    def clocks(self, snapshot: Snapshot, beliefs: Beliefs) -> tuple[Floats, Codes]:
+    def clocks(
+        self, snapshot: Snapshot, beliefs: Beliefs, distrusted: Bools
+    ) -> tuple[Floats, Codes]:
         """For each GPU, as a share of its top clock, and why."""
         if not self._layout.instances:
             return self._opaque_clock, self._opaque_why
         time_s, serving = snapshot.time_s, snapshot.serving
         rate = self._arrivals.update(time_s, serving)
-        batch = serving.running + serving.waiting
+        batch = np.where(distrusted, np.nan, serving.running + serving.waiting)
         paced = self._pace.update(time_s, beliefs.engine, self._tally.state.mix, batch, rate)
         paced = spread(paced, self._layout.gpu_instance)
         why = np.where(paced > self._knee_clock + 1e-3, Why.LATENCY.value, Why.EFFICIENT.value)
@@ -65,10 +67,9 @@ class Serving:
         why = np.where(unknown, self._opaque_why, why).astype(np.uint8)
         return np.where(unknown, self._opaque_clock, paced), why
 
-    def review(self, snapshot: Snapshot, beliefs: Beliefs) -> Served:
+    def review(self, span_s: float, snapshot: Snapshot, beliefs: Beliefs) -> Served:
         """The slow bookkeeping: request sizes, missed objectives and the forecast."""
         layout, time_s = self._layout, snapshot.time_s
-        span_s = min(time_s - self._tally.state.time_s, 3600.0)
         served = self._tally.update(time_s, snapshot.serving)
         watched_s = np.bincount(layout.instance_pool, served.span_s, len(layout.pools))
         self._forecast.update(time_s, served.pool_requests / np.where(watched_s, watched_s, np.nan))

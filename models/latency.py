@@ -73,6 +73,12 @@ class Objective(_PerInstance):
         ).take(layout.instance_pool)
 
 
+def knee_nearness(clock: Floats, knee_clock: Floats) -> Floats:
+    """0 at top clock, 1 at the knee: the share of its full slowdown that decode suffers."""
+    nearness: Floats = ((1 - clock) / (1 - knee_clock)) ** _DECODE_EXPONENT
+    return nearness
+
+
 @dataclass(frozen=True)
 class Pacing:
     """An engine serving a mix at given clocks. The clocks may have a row for each candidate.
@@ -91,8 +97,7 @@ class Pacing:
 
     @classmethod
     def at(cls, engine: Engine, mix: Mix, clock: Floats) -> Self:
-        nearness = ((1 - clock) / (1 - engine.knee_clock)) ** _DECODE_EXPONENT
-        stretch = 1 + engine.slowdown_at_knee * nearness
+        stretch = 1 + engine.slowdown_at_knee * knee_nearness(clock, engine.knee_clock)
         prompt_s = engine.prefill_s_per_token * mix.prompt_tokens / clock
         return cls(
             clock,

@@ -40,6 +40,7 @@ class ZoneAir:
     heat_w: Floats
     peak_heat_w: Floats
     """A slowly fading maximum: what airflow must be ready for."""
+    low_heat_w: Floats
     supply_c: Floats
     inlet_c: Floats
     """The hottest."""
@@ -102,7 +103,7 @@ class ZoneAirTracker:
             .T
             for lever in ("setpoint", "fan")
         }
-        self.state = ZoneAir(np.nan, *(missing(self._zones) for _ in range(13)))
+        self.state = ZoneAir(np.nan, *(missing(self._zones) for _ in range(14)))
 
     def update(self, snapshot: Snapshot, room: Room) -> ZoneAir:
         was = self.state
@@ -148,6 +149,7 @@ class ZoneAirTracker:
             running_share=running_share,
             heat_w=heat_w,
             peak_heat_w=np.maximum(heat_w, smooth(was.peak_heat_w, heat_w, fading)),
+            low_heat_w=np.minimum(heat_w, smooth(was.low_heat_w, heat_w, fading)),
             supply_c=smooth(was.supply_c, supply_c, quick),
             inlet_c=smooth(was.inlet_c, inlet_c, quick),
             rise_k=rise_k,
