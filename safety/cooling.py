@@ -126,7 +126,7 @@ class _Lever:
         verdict = _HOLDER_VERDICT.get(case.holder, Verdict.APPROVED)
         if abs(target - wanted) > self._step / 2 + _EPSILON:
             verdict = Verdict.BOUND
-        start = self._down(case.risk + self._step / 2)
+        start = self._nearest(case.risk)
         if target <= start:
             return target, verdict
         if case.stance > Stance.FREE:
@@ -165,7 +165,7 @@ class _Lever:
             return min(self._safe, case.risk)
         # A return-air setpoint says little of the supply, so that is judged as measured.
         if points.sensor[self.supply] < floor_c:
-            return max(floor_c, min(self._down(self._unattended), self._nearest(case.risk)))
+            return max(floor_c, min(self._unattended, self._nearest(case.risk)))
         return floor_c
 
     def _nearest(self, risk: float) -> float:

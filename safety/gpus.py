@@ -32,12 +32,16 @@ class GpuState:
     cut_s: Floats
     """When the guard last cut its cap."""
     racing_s: Floats
-    """When it was first sampled above its clock ceiling, else NaN."""
+    """Since when its clock has read above every ceiling that it has had, else NaN."""
+    racing_mhz: Floats
+    """The highest of those ceilings."""
 
 
 @dataclass(frozen=True)
 class GpuLimits:
     state: GpuState
+    last_w: Floats
+    """The cap that this step started from."""
     top_w: Floats
     """The cap that was found."""
     letting_go: Bools
@@ -53,9 +57,13 @@ class GpuRules:
 
     def start(self) -> GpuState:
         layout, count = self._layout, self._layout.gpu_count
-        never = np.full(count, -np.inf)
         return GpuState(
-            layout.gpu_max_w, layout.gpu_max_mhz, np.zeros(count), never, missing(count)
+            cap_w=layout.gpu_max_w,
+            clock_mhz=layout.gpu_max_mhz,
+            hold_s=np.zeros(count),
+            cut_s=np.full(count, -np.inf),
+            racing_s=missing(count),
+            racing_mhz=missing(count),
         )
 
     def limit(
@@ -94,7 +102,7 @@ class GpuRules:
             verdict[other] = Verdict.OTHER_WRITER
             verdict = np.where(imposed, imposed, verdict)
             released = (imposed >= Verdict.NOT_PERMITTED) & ~hot
-            letting_go = letting_go | released | (other & ~hot & (imposed != Verdict.TRIP))
+            letting_go = letting_go | released | (other & ~(hot | held))
             clock_mhz = np.where(released, layout.gpu_max_mhz, clock_mhz)
         if hot.any():
             # From the draw in the same sample, so that old data cannot ratchet the cap down.
@@ -106,8 +114,8 @@ class GpuRules:
 
         cap_w = np.where(letting_go, top_w, np.maximum(cap_w, layout.gpu_min_w))
         clock_mhz = np.maximum(clock_mhz, layout.gpu_min_mhz)
-        after = GpuState(cap_w, clock_mhz, hold_s, cut_s, self._racing_s(state, gpus, now_s))
-        return GpuLimits(after, top_w, letting_go, verdict)
+        after = GpuState(cap_w, clock_mhz, hold_s, cut_s, *self._racing(state, gpus, now_s))
+        return GpuLimits(after, last_w, top_w, letting_go, verdict)
 
     def ceiling_mhz(self, state: GpuState) -> Floats:
         """Down to a step that the GPU has, and NaN for no ceiling."""
@@ -116,9 +124,10 @@ class GpuRules:
         none = self._no_clock | (state.clock_mhz >= layout.gpu_max_mhz)
         return np.where(none, np.nan, layout.gpu_min_mhz + steps * layout.gpu_step_mhz)
 
-    @staticmethod
-    def ignores_ceiling(state: GpuState, gpus: GpuReadings, now_s: float) -> Bools:
-        return now_s - gpus.age_s - state.racing_s >= _CEILING_SETTLE_S
+    def ignores_ceiling(self, state: GpuState, gpus: GpuReadings, now_s: float) -> Bools:
+        # A frozen reading looks the same, until screening has had the time to find it.
+        wait_s = self._layout.site.screening.gpu_frozen_after_s + _CEILING_SETTLE_S
+        return gpus.age_s <= now_s - wait_s - state.racing_s
 
     def _fail_safe(
         self, state: GpuState, gpus: GpuReadings, imposed: Codes, dt_s: float
@@ -138,8 +147,9 @@ class GpuRules:
         if not (untouched.any() or held.any()):
             return state.cap_w, state.clock_mhz
         newer = untouched | (held & (gpus.age_s <= _FRESH_S))
+        read_w = np.maximum(gpus.cap_w, self._layout.gpu_min_w)
         return (
-            np.where(newer, np.fmin(state.cap_w, gpus.cap_w), state.cap_w),
+            np.where(newer, np.fmin(state.cap_w, read_w), state.cap_w),
             np.where(untouched, np.fmin(state.clock_mhz, gpus.ceiling_mhz), state.clock_mhz),
         )
 
@@ -150,7 +160,11 @@ class GpuRules:
         )
         return np.fmin(core_k, layout.gpu_memory_limit_c - gpus.memory_c)
 
-    def _racing_s(self, state: GpuState, gpus: GpuReadings, now_s: float) -> Floats:
+    def _racing(self, state: GpuState, gpus: GpuReadings, now_s: float) -> tuple[Floats, Floats]:
         """A ceiling has no getter. Only a clock seen above it shows that it is not in force."""
-        racing = gpus.clock_mhz > gpus.ceiling_mhz + self._layout.gpu_step_mhz
-        return np.where(racing, np.fmin(state.racing_s, now_s - gpus.age_s), np.nan)
+        highest_mhz = np.maximum(gpus.ceiling_mhz, np.fmax(state.racing_mhz, 0.0))
+        racing = gpus.clock_mhz > highest_mhz + self._layout.gpu_step_mhz
+        return (
+            np.where(racing, np.fmin(state.racing_s, now_s), np.nan),
+            np.where(racing, highest_mhz, np.nan),
+        )

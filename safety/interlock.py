@@ -178,7 +178,7 @@ class Interlock:
         accounts = accounts.confirm(screened.gpus.applied_sequence, state.sequence, now_s)
         room = self._tree.room(screened, limit_w, meter_w)
         grant = self._ledger.grant(
-            accounts, screened.gpus, room, wanted_w, state.gpus.cap_w, limits.letting_go, now_s
+            accounts, screened.gpus, room, wanted_w, limits.last_w, limits.letting_go, now_s
         )
         limits.verdict[grant.cap_w < grant.fitting_w - TOLERANCE_W] = Verdict.LOWER_FIRST
         limits.verdict[grant.fitting_w < wanted_w - TOLERANCE_W] = Verdict.BUDGET

@@ -65,8 +65,6 @@ class Grant:
     share_w: Floats
     fitting_w: Floats
     """The cap that will be granted once other GPUs have confirmed theirs."""
-    counted_w: Floats
-    """The most that each GPU may be set to, as far as the gateway can know."""
 
 
 class Ledger:
@@ -117,12 +115,12 @@ class Ledger:
         borrowed_w = np.minimum(wanted_w, base_w + fraction * extra_w)
         fitting_w = np.where(borrows & (fraction >= 0), borrowed_w, own_w)
 
-        # Lower before raising. While the count is over a budget, nothing borrowed may grow: a mix
-        # of older and newer commands could otherwise hold more than either.
+        # Lower before raising. While the count is over a budget, a cap may not even return to a
+        # pending value: a mix of older and newer commands could hold more than either.
         extra_w = np.maximum(fitting_w - counted_w, 0.0)
         fraction = self._tree.fraction(counted_w, extra_w, room.now_w)
-        frozen_w = np.maximum(last_w, np.minimum(known_w, share_w))
+        frozen_w = np.maximum(last_w, np.fmin(gpus.cap_w, share_w))
         cap_w = np.minimum(
             fitting_w, np.where(fraction < 0, frozen_w, counted_w + fraction * extra_w)
         )
-        return Grant(cap_w, share_w, fitting_w, counted_w)
+        return Grant(cap_w, share_w, fitting_w)

@@ -69,7 +69,7 @@ def judge(
     wild = (values < rules.low) | (values > rules.high)
     jumps = np.abs(move) > allowed
     present = ~np.isnan(values[0])
-    recent = age_s <= rules.stale_after_s
+    recent = np.abs(age_s) <= rules.stale_after_s  # A sample from the future is no better.
     if (present & recent).all() and not (quality.any() or (wild | jumps).any()):
         return History(values, sampled_s, missing(len(age_s)), quality.copy())
 

@@ -37,6 +37,8 @@ _POWER_SWING = 0.25
 _AIR_RATE_K_PER_S = 0.05
 _AIR = 1.0, 80.0, 5.0
 _POWER_W = 0.0, 2e9, _INF
+_METER_JUMP = 0.25
+"""Of its budget. Real load can step further, and is then believed at the next sample."""
 _FLAG = -1e10, 1e10, _INF
 # Lowest, highest and largest jump. Air at exactly 0 °C is how a dead point usually reads.
 _PLAUSIBLE = {
@@ -88,6 +90,8 @@ class Screen:
 
         sensors = layout.sensors
         low, high, jump = np.reshape([_PLAUSIBLE.get(s.role, _FLAG) for s in sensors], (-1, 3)).T
+        meters, budgets = layout.sensors_with(Role.BUDGET_POWER)
+        jump[meters] = _METER_JUMP * layout.budget_limit_w[budgets]
         self._sensor_rules = Rules(
             low, high, jump, _AIR_RATE_K_PER_S, np.ones(1), self._limits.point_stale_after_s
         )
