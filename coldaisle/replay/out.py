@@ -76,8 +76,7 @@ def write_series(file: BinaryIO, logs: Logs) -> None:
     """For logs with no GPU: a row per step, and a column per series."""
     names = ["time_s"]
     for series in logs.description.series:
-        name = _as_text(re.sub(r"\s*[\[(]\W*(deg)?\s*[CFK%]?[kM]?W?[\])]$", "", series.name))
-        name += _SUFFIXES.get(series.unit or "", "")
+        name = _as_text(series.name) + _SUFFIXES.get(series.unit or "", "")
         names.append(f"{name} ({len(names)})" if name in names else name)
     for i, chunk in enumerate(logs.chunks()):
         values = np.column_stack((chunk.time_s, chunk.series)).round(4)

@@ -12,6 +12,7 @@ from coldaisle.drivers.logs import Description
 from coldaisle.replay.steps import Batch, reason_text
 
 _MOST_EVENTS = 200
+_THROTTLE_CHECK_S = 10
 
 
 @dataclass
@@ -69,13 +70,15 @@ class Summary:
     def _add_gpus(self, batch: Batch, step_s: float) -> None:
         cap_w = batch.stack("decision.approved.cap_w")
         cap_w[cap_w >= batch.stack("snapshot.gpus.found_cap_w")] = np.nan
+        # Working this out costs a third of a step, which is too much to pay at every one.
+        sampled = Batch(batch.steps[:: math.ceil(_THROTTLE_CHECK_S / step_s)])
         columns = (
             np.fmax.reduce(batch.stack("temp_c")),
             np.fmax.reduce(batch.stack("snapshot.gpus.power_w")),
             np.isfinite(cap_w).sum(0) * step_s,
             np.fmin.reduce(cap_w),
             np.fmin.reduce(batch.stack("decision.approved.clock_mhz")),
-            np.fmin.reduce(batch.stack("decision.thermal.time_to_throttle_s")),
+            np.fmin.reduce(sampled.stack("decision.thermal.time_to_throttle_s")),
             (batch.stack("snapshot.gpus.throttling") > 0).sum(0) * step_s,
         )
         names = batch.steps[0].gpu_names

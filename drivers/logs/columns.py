@@ -10,7 +10,13 @@ from coldaisle.drivers.logs.findings import Findings
 from coldaisle.drivers.logs.numbers import read_numbers, unit_in
 from coldaisle.drivers.logs.options import ColumnMap, LogOptions
 from coldaisle.drivers.logs.table import Table
-from coldaisle.drivers.logs.vocabulary import QUANTITY_UNITS, UNITS, Meaning, meaning_of
+from coldaisle.drivers.logs.vocabulary import (
+    QUANTITY_UNITS,
+    UNITS,
+    Meaning,
+    has_gpu_columns,
+    meaning_of,
+)
 
 _HOW = "name the columns with --columns, such as timestamp,index,-,temperature.gpu,power.draw"
 _NOT_THE_GPU = re.compile(
@@ -91,7 +97,8 @@ def find_columns(table: Table, options: LogOptions, comma: bool, findings: Findi
             found["time"] = [first]
 
     names_gpus = any(meanings[i].says_gpu for field in found.values() for i in field)
-    per_gpu = "value" not in found and (names_gpus or {"temp_c", "power_w"} <= found.keys())
+    likely = "power_w" in found and ("temp_c" in found or "index" in found)
+    per_gpu = "value" not in found and not has_gpu_columns(table.names) and (names_gpus or likely)
     if per_gpu:
         _by_elimination(table, meanings, found, findings)
         per_gpu = not found.keys().isdisjoint(QUANTITY_UNITS)
@@ -121,7 +128,7 @@ def _meaning(name: str, options: LogOptions, findings: Findings) -> Meaning:
 def _fits(meaning: Meaning, cells: pl.Series) -> bool:
     """Whether the unit and the cells bear the name out."""
     if meaning.field == "index" and not meaning.says_gpu:
-        return len(cells) <= 16 or cells.n_unique() < len(cells)
+        return cells.n_unique() < len(cells) or len(cells) <= 8
     wanted = "s" if meaning.field == "time" else QUANTITY_UNITS.get(meaning.field or "")
     return not wanted or not meaning.unit or UNITS[meaning.unit][0] == wanted
 
@@ -177,6 +184,8 @@ def gpu_unit(
     if usual == "W" and high > _MOST_W:
         findings.note(f"{name!r} is read as mW, since no GPU draws {high:,.0f} W")
         return "mW"
+    if usual == "%" and high <= 1 and (values % 1 > 0).any():
+        return "ratio"
     if usual == "C" and high > _HOTTEST_C:
         raise findings.error(
             f"{name!r} reads {high:g}, too hot for °C: give its unit, "

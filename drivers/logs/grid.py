@@ -15,7 +15,7 @@ import polars as pl
 
 from coldaisle.config.arrays import Floats, Ints
 from coldaisle.drivers.logs.description import Chunk, Description
-from coldaisle.drivers.logs.shapes import SLOT, VALUE
+from coldaisle.drivers.logs.slots import SLOT, VALUE
 from coldaisle.drivers.logs.spool import Part
 from coldaisle.drivers.logs.timeline import TIME
 

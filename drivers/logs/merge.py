@@ -19,7 +19,8 @@ from coldaisle.drivers.logs.description import Chunk, Description, Gpu, Series
 from coldaisle.drivers.logs.findings import Findings
 from coldaisle.drivers.logs.grid import Track
 from coldaisle.drivers.logs.options import LogOptions, stem
-from coldaisle.drivers.logs.shapes import SLOT, VALUE, Point, Samples
+from coldaisle.drivers.logs.shapes import Samples
+from coldaisle.drivers.logs.slots import SLOT, VALUE, Point
 from coldaisle.drivers.logs.spool import Spool, spool
 from coldaisle.drivers.logs.table import Table, open_table
 from coldaisle.drivers.logs.times import Basis

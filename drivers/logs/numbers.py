@@ -24,6 +24,7 @@ def is_decimal_comma(
     if options.decimal:
         return options.decimal == "comma"
     numbers = cells.str.extract(r"^-?(\d[\d.,\s]*\d)\s*[^\d:/]*$").drop_nulls()
+    numbers = numbers.filter(~numbers.str.contains(r"^\d{10}"))  # a spreadsheet's text, if an epoch
 
     def proofs(mark: str, other: str) -> int:
         sure = rf"^[^{mark}]*{mark}(\d\d?|\d{{4,}})$|^(0|\d{{4,}}|.*[{other}\s]\d+){mark}\d+$"

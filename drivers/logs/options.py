@@ -3,12 +3,13 @@
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import product
 from pathlib import Path
 from typing import Literal, Self
 from zoneinfo import available_timezones
 
 from coldaisle.config.errors import InputError
-from coldaisle.drivers.logs.vocabulary import UNITS, unit_named
+from coldaisle.drivers.logs.vocabulary import UNITS, unit_named, without_unit
 
 MAX_GPUS = 50_000
 
@@ -36,7 +37,8 @@ class ColumnMap:
         # Brackets are common in column names, so they are not wildcards here.
         pattern = re.sub(r"[\[?]", r"[\g<0>]", self.pattern.casefold())
         files = (path.name, stem(path))
-        names = (column, *(f"{file}/{column}" for file in files), *(files if alone else ()))
+        columns = (column, without_unit(column))
+        names = (*columns, *map("/".join, product(files, columns)), *(files if alone else ()))
         return any(fnmatchcase(name.casefold(), pattern) for name in names)
 
 

@@ -1,47 +1,33 @@
 """The three shapes of table: a row per GPU, a row per point, and a column per series."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import polars as pl
 
-from coldaisle.drivers.logs.columns import find_columns, find_map, gpu_unit, with_names
+from coldaisle.drivers.logs.columns import find_columns, find_map, with_names
 from coldaisle.drivers.logs.findings import LINE, Findings
-from coldaisle.drivers.logs.numbers import in_base_unit, is_decimal_comma, read_numbers, unit_in
-from coldaisle.drivers.logs.options import MAX_GPUS, LogOptions, stem
+from coldaisle.drivers.logs.numbers import in_base_unit, is_decimal_comma, read_numbers
+from coldaisle.drivers.logs.options import LogOptions
+from coldaisle.drivers.logs.slots import SLOT, VALUE, Slots
 from coldaisle.drivers.logs.table import Table
 from coldaisle.drivers.logs.text import Progress
 from coldaisle.drivers.logs.timeline import IDENTITY, TIME, Timeline
 from coldaisle.drivers.logs.vocabulary import (
     QUANTITY_UNITS,
-    UNITS,
     GpuId,
     gpu_index,
     meaning_of,
-    split_series,
     unit_named,
 )
 
-SLOT, VALUE = "slot", "value"
-MAX_SERIES = 10_000
 _THERMAL_SLOWDOWN_BITS = 0x60
 # Outside these a value is a sentinel or a misread, whatever the GPU.
 _POSSIBLE = {"C": (-60, 200), "W": (0, 10_000), "MHz": (0, 10_000), "%": (0, 100), None: (0, 1e6)}
-_FIELD_BY_UNIT = {"C": "temp_c", "W": "power_w", "MHz": "clock_mhz", "%": "utilisation"}
-
-
-@dataclass(frozen=True)
-class Point:
-    name: str
-    unit: str | None
-    target: str | None
 
 
 class Samples:
-    """One file's samples, as frames of LINE, TIME, SLOT and either GPU quantities or VALUE.
-
-    A slot is an index into `gpus` or `points`, which grow as the file is read.
-    """
+    """One file's samples, as frames of LINE, TIME, SLOT and either GPU quantities or VALUE."""
 
     def __init__(self, table: Table, options: LogOptions, findings: Findings) -> None:
         if table.sample.is_empty():
@@ -53,8 +39,9 @@ class Samples:
         self._columns = find_columns(table, options, self._comma, findings)
         self._timeline = Timeline(table, self._columns, self._comma, options, findings)
         self.basis = self._timeline.basis
-        self.gpus: dict[GpuId, int] = {}
-        self.points: dict[Point, int] = {}
+        self.slots = Slots(
+            table.names, self._columns.units.get("value"), self._comma, options, findings
+        )
         self._series: dict[str, tuple[str | None, int, str | None]] = {}
 
         fields = self._columns.fields
@@ -74,7 +61,11 @@ class Samples:
             self._wide, self._wanted = [], {*self._labels.values(), fields["value"]}
         else:
             self._wide = [i for i in others if self._could_be_series(i)]
-            self._wanted = set(self._wide)
+            # A column of words beside the readings says whose they are.
+            self._labels = {
+                key: i for key, i in self._labels.items() if i not in self._wide and key != "unit"
+            }
+            self._wanted = {*self._wide, *(self._labels.values() if self._wide else ())}
         if not self._wanted:
             raise findings.error("no column holds readings: name the columns with --columns")
 
@@ -92,14 +83,10 @@ class Samples:
             if self._columns.per_gpu:
                 yield from self._gpu_rows(block)
             elif self._long:
-                yield from self._point_rows(block)
+                cell = pl.col(str(self._columns.fields["value"]))
+                yield from self._readings(self._named(block).select(LINE, TIME, "name", cell=cell))
             else:
-                yield from self._series_columns(block)
-
-    def _gpu_slot(self, gpu: GpuId) -> int:
-        if len(self.gpus) >= MAX_GPUS:
-            raise self._findings.error(f"it names more than {MAX_GPUS:,} GPUs: check --columns")
-        return self.gpus.setdefault(gpu, len(self.gpus))
+                yield from self._readings(self._melt(self._named(block)))
 
     def _texts(self, keys: tuple[str, ...]) -> list[pl.Expr]:
         return [
@@ -113,18 +100,7 @@ class Samples:
         ids = block.select(self._texts(IDENTITY))
         if not {"index", "uuid"} & set(ids.columns):
             ids = pl.DataFrame([*ids, pl.Series("index", self._timeline.turns(block), pl.String)])
-        distinct = ids.unique(maintain_order=True)
-        slots = []
-        for row in distinct.iter_rows(named=True):
-            gpu = GpuId(**{key: "" if "N/A" in text else text for key, text in row.items()})
-            whole = (gpu.index or gpu.uuid) and not gpu.index.startswith(("GPU-I:", "GPU-CI:"))
-            slots.append(
-                self._gpu_slot(replace(gpu, index=gpu_index(gpu.index))) if whole else None
-            )
-        known = distinct.with_columns(pl.Series(SLOT, slots, pl.Int32))
-        block = block.with_columns(
-            ids.join(known, ids.columns, "left", maintain_order="left")[SLOT]
-        )
+        block = block.with_columns(_per_distinct(ids, self._row_slot, pl.Int32).alias(SLOT))
         block = findings.keep(block, pl.col(SLOT).is_not_null(), "no whole GPU named")
         block = self._timeline.count_off(block, block[SLOT])
 
@@ -147,7 +123,13 @@ class Samples:
         yield frame
         if self._wide:
             once = block.unique([TIME, *map(str, self._wide)], maintain_order=True)
-            yield from self._readings(self._melt(once), by_row=False)
+            yield from self._readings(self._melt(once.with_columns(name=pl.lit(""))))
+
+    def _row_slot(self, labels: dict[str, str]) -> int | None:
+        gpu = GpuId(**{key: "" if "N/A" in text else text for key, text in labels.items()})
+        if not (gpu.index or gpu.uuid) or gpu.index.startswith(("GPU-I:", "GPU-CI:", "Switch:")):
+            return None
+        return self.slots.of_gpu(replace(gpu, index=gpu_index(gpu.index)))
 
     def _checked(self, frame: pl.DataFrame) -> pl.DataFrame:
         """GPU quantities as `GpuReadings` holds them, without impossible values."""
@@ -168,37 +150,31 @@ class Samples:
         names = {str(i): self._table.names[i] for i in self._wide}
         if len(set(names.values())) < len(names):
             names = {key: f"{name} (column {int(key) + 1})" for key, name in names.items()}
-        cells = block.unpivot(list(names), index=[LINE, TIME], value_name="cell")
-        return cells.with_columns(name=pl.col("variable").replace_strict(names))
+        cells = block.unpivot(list(names), index=[LINE, TIME, "name"], value_name="cell")
+        name = pl.col("name") + " " + pl.col("variable").replace_strict(names)
+        return cells.with_columns(name=name.str.strip_chars_start())
 
-    def _series_columns(self, block: pl.DataFrame) -> Iterator[pl.DataFrame]:
-        block = self._timeline.count_off(block, pl.zeros(len(block), pl.Int32, eager=True))
-        yield from self._readings(self._melt(block), by_row=False)
-
-    def _point_rows(self, block: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    def _named(self, block: pl.DataFrame) -> pl.DataFrame:
+        """Add `name`, from each row's labels, and TIME if the log has none."""
         labels = block.select(self._texts((*IDENTITY, "point", "unit")))
-        distinct = labels.unique(maintain_order=True)
-        names = pl.Series("name", [_point_name(row) for row in distinct.iter_rows(named=True)])
-        names = labels.join(
-            distinct.with_columns(names), labels.columns, "left", maintain_order="left"
-        )["name"]
-        block = self._timeline.count_off(block, names.hash())
-        cell = pl.col(str(self._columns.fields["value"]))
-        yield from self._readings(block.select(LINE, TIME, names, cell=cell), by_row=True)
+        names = pl.repeat("", len(block), eager=True)
+        if labels.width:
+            names = _per_distinct(labels, self._row_name, pl.String)
+        return self._timeline.count_off(block.with_columns(name=names), names.hash())
 
-    def _readings(self, cells: pl.DataFrame, by_row: bool) -> Iterator[pl.DataFrame]:
+    def _readings(self, cells: pl.DataFrame) -> Iterator[pl.DataFrame]:
         """From LINE, TIME, `name` and `cell`."""
         numbers = read_numbers(cells["cell"], self._comma)
         cells = cells.with_columns(numbers)
         read = cells.filter(pl.col("number").is_not_null())
-        if by_row or not self._columns.per_gpu:
+        if not self._columns.per_gpu:
             lines = cells[LINE].unique()
             self._findings.skip("no reading", lines.filter(~lines.is_in(read[LINE].implode())))
         firsts = read.group_by("name", maintain_order=True).agg(pl.col("cell").head(200))
         alone = len(self._wide) == 1 or (self._long and len(firsts) == 1)
         for name, examples in firsts.iter_rows():
             if name not in self._series:
-                self._series[name] = self._identify(
+                self._series[name] = self.slots.identify(
                     name, pl.Series(examples, dtype=pl.String), alone
                 )
         known = pl.DataFrame(
@@ -212,63 +188,25 @@ class Samples:
             frame = part.select(LINE, TIME, SLOT, pl.col(VALUE).alias(str(field)))
             yield frame if field == VALUE else self._checked(frame).drop_nulls()
 
-    def _identify(
-        self, name: str, cells: pl.Series, alone: bool
-    ) -> tuple[str | None, int, str | None]:
-        """A series' field (VALUE for a facility point, None to ignore it), slot and unit."""
-        findings = self._findings
-        entry = find_map(self._options, findings, name, alone)
-        target = entry.target if entry else ""
-        gpu, rest = split_series(name)
-        own = meaning_of(rest)
-        unit = (entry and entry.unit) or unit_in(cells, self._comma) or own.unit
-        unit = unit or self._columns.units.get("value")
-        field = meaning_of(target).field if target else own.field
-        if gpu is None and name.isdecimal() and (target or "gpu" in findings.path.name.lower()):
-            gpu, rest = GpuId(index=name), ""
-        if field in QUANTITY_UNITS and (target or own.says_gpu):
-            gpu = gpu or GpuId(index="0")
-        if gpu is None or (target and field not in QUANTITY_UNITS):
-            return VALUE, self._point_slot(name, unit, target), unit
-        if field not in QUANTITY_UNITS and not any(map(str.isalpha, rest.partition("[")[0])):
-            field = self._unnamed_field(name, unit)
-        if field not in QUANTITY_UNITS:
-            return None, 0, None
-        if field == "power_w" and findings.columns.get(field, rest) != rest and own.rank > 2:
-            return None, 0, None  # the instant draw, beside the usual one
-        findings.columns.setdefault(field, rest.strip(" _.") or name)
-        return field, self._gpu_slot(gpu), gpu_unit(field, unit, cells, name, self._comma, findings)
-
-    def _unnamed_field(self, name: str, unit: str | None) -> str:
-        """Grafana names the series "GPU 0", and the file after the panel."""
-        title = stem(self._findings.path).partition("-data-")[0]
-        field = meaning_of(title).field
-        if field not in QUANTITY_UNITS:
-            field = _FIELD_BY_UNIT.get(UNITS[unit][0]) if unit else None
-        if field is None:
-            raise self._findings.error(
-                f"nothing says what {name!r} measures: say so, "
-                f"as in --map '{self._findings.path.name}/*=temperature.gpu' (or power.draw)"
-            )
-        return field
-
-    def _point_slot(self, name: str, unit: str | None, target: str) -> int:
-        if len(self.points) >= MAX_SERIES:
-            raise self._findings.error(f"it has more than {MAX_SERIES:,} facility series")
-        if not name or meaning_of(name).field == "value":
-            name = stem(self._findings.path)
-        base = UNITS[unit][0] if unit else None
-        return self.points.setdefault(Point(name, base, target or None), len(self.points))
+    def _row_name(self, labels: dict[str, str]) -> str:
+        """A row's labels, written as the name that its series would have in a wide table."""
+        point = labels.get("point") or labels.get("model", "")
+        unit = unit_named(labels.get("unit", ""))
+        name = f"{point} [{unit}]" if unit else point
+        column = self._table.names[self._labels["index"]] if "index" in labels else ""
+        gpu = labels.get("uuid", "").startswith("GPU-") or meaning_of(column).says_gpu
+        if gpu or (column and meaning_of(point).says_gpu):
+            said = {"gpu" if key == "index" else key: labels.get(key) for key in IDENTITY}
+            pairs = (f'{key}="{text}"' for key, text in said.items() if text and text != point)
+            return f"{name}{{{','.join(pairs)}}}"
+        return " ".join(filter(None, (labels.get("host"), labels.get("index"), name)))
 
 
-def _point_name(labels: dict[str, str]) -> str:
-    """A row's labels, written as the name that its series would have in a wide table."""
-    name = labels.get("point") or labels.get("model", "")
-    if unit := unit_named(labels.get("unit", "")):
-        name += f" [{unit}]"
-    if labels.get("index") or labels.get("uuid"):
-        said = {"gpu" if key == "index" else key: labels.get(key) for key in IDENTITY}
-        if not labels.get("point"):
-            del said["model"]
-        return name + "{" + ",".join(f'{key}="{text}"' for key, text in said.items() if text) + "}"
-    return f"{labels.get('host', '')} {name}".strip()
+def _per_distinct(
+    labels: pl.DataFrame, function: Callable[[dict[str, str]], object], dtype: type[pl.DataType]
+) -> pl.Series:
+    """The function of each row, called once for each distinct row."""
+    distinct = labels.unique(maintain_order=True)
+    results = pl.Series("result", list(map(function, distinct.iter_rows(named=True))), dtype)
+    known = distinct.with_columns(results)
+    return labels.join(known, labels.columns, "left", maintain_order="left")["result"]

@@ -11,7 +11,8 @@ import numpy as np
 import polars as pl
 
 from coldaisle.drivers.logs.findings import LINE, Findings
-from coldaisle.drivers.logs.shapes import SLOT, VALUE, Point, Samples
+from coldaisle.drivers.logs.shapes import Samples
+from coldaisle.drivers.logs.slots import SLOT, VALUE, Point
 from coldaisle.drivers.logs.text import Progress
 from coldaisle.drivers.logs.timeline import TIME
 from coldaisle.drivers.logs.times import Basis
@@ -64,8 +65,8 @@ def spool(samples: Samples, findings: Findings, folder: Path, progress: Progress
         findings,
         samples.basis,
         tuple(parts),
-        tuple(samples.gpus),
-        tuple(samples.points),
+        tuple(samples.slots.gpus),
+        tuple(samples.slots.points),
         max(rows.values(), default=0),
         stats[False],
         stats[True],
@@ -85,6 +86,11 @@ def _without_repeats(
         repeat = ordered.select(same & pl.col("step").eq_missing(0)).to_series()
         findings.skip("a repeat of an earlier sample", ordered[LINE].filter(repeat).unique())
         ordered = ordered.filter(~repeat)
+        if (ordered["step"] == 0).any():
+            findings.note(
+                "some different samples share one time. If the times were rounded, "
+                "skip them with --columns and give --interval"
+            )
     return ordered.with_columns(pl.when(pl.col("step") > 0).then("step").alias("step"))
 
 

@@ -11,7 +11,6 @@ import polars.selectors as cs
 
 from coldaisle.drivers.logs import text
 from coldaisle.drivers.logs.findings import LINE, Findings
-from coldaisle.drivers.logs.numbers import BLANKS
 from coldaisle.drivers.logs.text import SPACES, Progress, TextLayout
 
 MAX_JSON_CHARS = 64 << 20
@@ -117,14 +116,15 @@ def _ends_early(lines: pl.Series, separator: str) -> bool:
 
 
 def _cells(rows: pl.DataFrame, columns: Sequence[int], layout: TextLayout) -> pl.DataFrame:
-    names = [str(i) for i in range(len(layout.names))]
-    buffer = io.BytesIO()
-    buffer.write(layout.separator.join(names).encode() + b"\n")
-    rows.select("text").write_csv(buffer, include_header=False, quote_style="never")
-    cells = pl.read_csv(
-        buffer.getvalue(), columns=sorted(columns), separator=layout.separator, infer_schema=False
-    )
-    return cells.select(pl.all().str.strip_chars(BLANKS)).with_columns(rows[LINE])
+    names, lines = [str(i) for i in range(len(layout.names))], rows["text"]
+    if lines.str.contains('"', literal=True).any():
+        csv = "\n".join((layout.separator.join(names), *lines.to_list()))
+        cells = pl.read_csv(csv.encode(), separator=layout.separator, infer_schema=False)
+    else:
+        fields = lines.str.splitn(layout.separator, len(names))
+        cells = fields.struct.rename_fields(names).struct.unnest()
+    cells = cells.select(pl.col(*map(str, sorted(columns))).str.strip_chars())
+    return cells.select(pl.when(pl.all() != "").then(pl.all())).with_columns(rows[LINE])
 
 
 def _frame_table(frame: pl.LazyFrame) -> Table:

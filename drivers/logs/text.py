@@ -18,6 +18,7 @@ from coldaisle.drivers.logs.vocabulary import meaning_of, unit_named
 Progress = Callable[[int], None]
 """Told how many bytes of the file have been read so far."""
 
+READ_BYTES = 1 << 18
 BLOCK_CHARS = 8 << 20
 MAX_LINE_CHARS = 8 << 20
 MAX_COLUMNS = 60_000
@@ -37,7 +38,7 @@ def _read_bytes(findings: Findings, progress: Progress | None) -> Iterator[bytes
     with findings.path.open("rb") as raw:
         stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         try:
-            while piece := stream.read1(1 << 18):
+            while piece := stream.read1(READ_BYTES):
                 yield piece
                 if progress:
                     progress(raw.tell())

@@ -43,8 +43,8 @@ class Timeline:
             self._reader.restart()
             if not len(seconds):
                 raise findings.error(
-                    f"{cells[0]!r} is not a time that can be read: name the time column with "
-                    "--columns, or skip it there and give --interval"
+                    f"{(cells[0] or '')!r} is not a time that can be read: name the time "
+                    "column with --columns, or skip it there and give --interval"
                 )
             named = not columns.fields.keys().isdisjoint(("index", "uuid", "host"))
             self._check_precision(cells, seconds)
@@ -55,6 +55,8 @@ class Timeline:
                 "it has no times: give the seconds between samples with --interval "
                 "(dmon's default is 1), or name the time column with --columns"
             )
+        if self._reader and options.interval_s:
+            findings.note("it has times of its own, so --interval does not apply")
         self.basis = self._reader.basis if self._reader else Basis.ELAPSED
 
     def _cells(self, block: pl.DataFrame) -> pl.Series:
@@ -94,6 +96,10 @@ class Timeline:
             self._findings.note(
                 f"no column names the GPU, and rows come {size} at a time, so they are read as "
                 f"{size} GPUs; --gpus says otherwise"
+            )
+        elif np.median(steps) < pause / 1000:
+            raise self._findings.error(
+                "rows come in uneven bursts, and no column names the GPU: give --gpus"
             )
 
     def stamp(self, block: pl.DataFrame) -> pl.DataFrame:

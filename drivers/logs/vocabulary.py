@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -83,7 +84,7 @@ _NAMES = {
     "dietemp edgetemp temperatureedge",
     "memory_c": "temperaturememory memorytemp memorytemperature memtemp memtemperature mtemp "
     "mmtmp tempmem tempmemory hbmtemp hbmtemperature vramtemp",
-    "margin_k": "temperaturetlimit tlimit templimitmargin thermalmargin",
+    "margin_k": "temperaturetlimit tlimit thermalmargin margin",
     "power_w": "powerdraw power powerusage pwr powerconsumption boardpower boardpowerdraw "
     "powerdrawinstant powerusageinstant powerinstant instantpower pwrdraw powerused draw",
     "clock_mhz": "clockssm smclock clocksm smclk smclocks clockssmclock clocksgraphics clocksgr "
@@ -94,9 +95,10 @@ _NAMES = {
     "throttling": "clockseventreasonsactive clocksthrottlereasonsactive clockseventreasons "
     "clocksthrottlereasons clockthrottlereasons throttlereasons throttlereason throttlemask dvcctr",
     "slowdown": "clockseventreasonsswthermalslowdown clocksthrottlereasonsswthermalslowdown "
-    "clockseventreasonshwthermalslowdown clocksthrottlereasonshwthermalslowdown tviol",
-    "cap_w": "powerlimit powermgmtlimit powermanagementlimit powercap pmlmt",
-    "enforced_cap_w": "enforcedpowerlimit powerlimitenforced eplmt",
+    "clockseventreasonshwthermalslowdown clocksthrottlereasonshwthermalslowdown tviol "
+    "throttling thermalslowdown",
+    "cap_w": "powerlimit powermgmtlimit powermanagementlimit powercap pmlmt cap",
+    "enforced_cap_w": "enforcedpowerlimit powerlimitenforced eplmt enforcedcap",
 }
 _FIELDS = {
     name: (field, rank)
@@ -127,6 +129,11 @@ def unit_named(text: str) -> str | None:
     return text if text in UNITS else _SPELLINGS.get(text.lower())
 
 
+def without_unit(name: str) -> str:
+    found = re.fullmatch(r"(.*?)\s*[\[(]([^\[\]()]*)[\])]", name[:500])
+    return found[1] if found and unit_named(found[2]) else name
+
+
 @lru_cache(maxsize=4096)
 def meaning_of(name: str) -> Meaning:
     """What a column or metric holds, by its name alone."""
@@ -144,15 +151,19 @@ def meaning_of(name: str) -> Meaning:
         key = "util" if "%" in units else "index"
     elif key not in _FIELDS:
         key = key.removeprefix("gpu").removesuffix("gpu")
-    field, rank = _FIELDS.get(key, (None, 0))
-    if name.strip() == "__name__":
-        field = "point"
-    elif "dcgm" in words and key == "templimit":
-        field = "margin_k"
-    elif field == "index" and not says_gpu:
-        rank += 100  # a bare "index" or "id" may only number the rows
     unit = next(filter(None, units), None)
-    if unit == "MW" and field in QUANTITY_UNITS and (says_gpu or name.isupper()):
+    if name.strip() == "__name__":
+        key = "metric"
+    elif "dcgm" in words and key == "templimit":
+        key = "tlimit"
+    elif key in ("memory", "mem") and unit in ("C", "F"):
+        key = "memtemp"
+    field, rank = _FIELDS.get(key, (None, 0))
+    if field == "index" and not says_gpu:
+        rank += 100 * ("device" not in words)  # a bare "index" or "id" may only number the rows
+    elif field == "margin_k" and unit == "K":
+        unit = "C"  # a difference
+    elif unit == "MW" and field in QUANTITY_UNITS and (says_gpu or name.isupper()):
         unit = "mW"
     return Meaning(field, rank, unit, says_gpu)
 
@@ -170,8 +181,11 @@ def gpu_index(text: str) -> str:
     return re.sub(r"^(?:GPU:)?(\d+)(?:[.,]0+)?$", r"\1", text)
 
 
-def split_series(name: str) -> tuple[GpuId | None, str]:
-    """The GPU that a series' name speaks of, if any, and the rest of the name."""
+def split_series(name: str, any_number: bool = False) -> tuple[GpuId | None, str]:
+    """The GPU that a series' name speaks of, if any, and the rest of the name.
+
+    With `any_number`, a closing number is a GPU's even where the name does not say "GPU".
+    """
     metric, brace, inside = name.partition("{")
     if brace:
         labels: dict[str | None, str] = {}
@@ -188,10 +202,21 @@ def split_series(name: str) -> tuple[GpuId | None, str]:
         return GpuId(uuid=found[0]), name.replace(found[0], " ")
     if found := _GPU_NUMBER.search(name):
         return _around(found[1], name[: found.start()], name[found.end() :])
-    found = _LAST_NUMBER.search(name)
-    if found and meaning_of(rest := name[: found.start()]).says_gpu:
-        return GpuId(index=found[1]), rest
+    if found := _LAST_NUMBER.search(without_unit(name)):
+        rest = name[: found.start()] + name[found.end() :]
+        if any_number or meaning_of(rest).says_gpu:
+            return GpuId(index=found[1]), rest
     return None, name
+
+
+def has_gpu_columns(names: Sequence[str]) -> bool:
+    """Whether a header has columns for each GPU: "GPU 0 temp", or both temp_0 and power_0."""
+
+    def fields(any_number: bool) -> set[str | None]:
+        split = (split_series(name, any_number) for name in names)
+        return {meaning_of(rest).field for gpu, rest in split if gpu}
+
+    return "temp_c" in fields(False) or {"temp_c", "power_w"} <= fields(True)
 
 
 def _around(index: str, before: str, after: str) -> tuple[GpuId, str]:

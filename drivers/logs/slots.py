@@ -1,0 +1,108 @@
+"""The GPUs and facility points of one file, numbered as they turn up."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from coldaisle.drivers.logs.columns import find_map, gpu_unit
+from coldaisle.drivers.logs.findings import Findings
+from coldaisle.drivers.logs.numbers import unit_in
+from coldaisle.drivers.logs.options import MAX_GPUS, LogOptions, stem
+from coldaisle.drivers.logs.vocabulary import (
+    QUANTITY_UNITS,
+    UNITS,
+    GpuId,
+    has_gpu_columns,
+    meaning_of,
+    split_series,
+    without_unit,
+)
+
+SLOT, VALUE = "slot", "value"
+MAX_SERIES = 10_000
+_FIELD_BY_UNIT = {"C": "temp_c", "W": "power_w", "MHz": "clock_mhz", "%": "utilisation"}
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    unit: str | None
+    target: str | None
+
+
+class Slots:
+    def __init__(
+        self,
+        header: Sequence[str],
+        value_unit: str | None,
+        comma: bool,
+        options: LogOptions,
+        findings: Findings,
+    ) -> None:
+        self.gpus: dict[GpuId, int] = {}
+        self.points: dict[Point, int] = {}
+        self._value_unit, self._comma = value_unit, comma
+        self._options, self._findings = options, findings
+        self._numbered = has_gpu_columns(header)
+
+    def of_gpu(self, gpu: GpuId) -> int:
+        if len(self.gpus) >= MAX_GPUS and gpu not in self.gpus:
+            raise self._findings.error(f"it names more than {MAX_GPUS:,} GPUs: check --columns")
+        return self.gpus.setdefault(gpu, len(self.gpus))
+
+    def identify(
+        self, name: str, cells: pl.Series, alone: bool
+    ) -> tuple[str | None, int, str | None]:
+        """A series' field (VALUE for a facility point, None to ignore it), slot and unit."""
+        findings = self._findings
+        entry = find_map(self._options, findings, name, alone)
+        target = entry.target if entry else ""
+        mapped = meaning_of(target).field in QUANTITY_UNITS
+        panel = name.isdecimal() and "gpu" in findings.path.name.lower()
+        gpu, rest = split_series(name, any_number=mapped or panel)
+        if gpu is None and self._numbered:
+            gpu, rest = split_series(name, any_number=True)
+            gpu = gpu if meaning_of(rest).field else None
+        own = meaning_of(rest)
+        unit = (entry and entry.unit) or unit_in(cells, self._comma) or own.unit or self._value_unit
+        field = meaning_of(target).field if mapped else own.field
+        if gpu is None and mapped:
+            gpu = GpuId(index="0" if alone else name)
+        elif gpu is None and own.says_gpu and field in QUANTITY_UNITS and not self._numbered:
+            gpu = GpuId(index="0")
+        if gpu is None or (target and not mapped):
+            return VALUE, self._of_point(name, unit, target), unit
+
+        if field not in QUANTITY_UNITS and not any(map(str.isalpha, without_unit(rest))):
+            field = self._unnamed_field(name, unit)
+        if field not in QUANTITY_UNITS:
+            return None, 0, None
+        # Of two series for one quantity, such as mean and instant power, the first is used.
+        source = rest.strip(" _.") or name
+        first = findings.columns.setdefault(field, source)
+        if not mapped and own.field and meaning_of(first).rank != own.rank:
+            return None, 0, None
+        return field, self.of_gpu(gpu), gpu_unit(field, unit, cells, name, self._comma, findings)
+
+    def _unnamed_field(self, name: str, unit: str | None) -> str:
+        """Grafana names the series "GPU 0", and the file after the panel."""
+        field = meaning_of(stem(self._findings.path).partition("-data-")[0]).field
+        if field not in QUANTITY_UNITS:
+            field = _FIELD_BY_UNIT.get(UNITS[unit][0]) if unit else None
+        if field is None:
+            raise self._findings.error(
+                f"nothing says what {name!r} measures: say so, "
+                f"as in --map '{self._findings.path.name}/*=temperature.gpu' (or power.draw)"
+            )
+        return field
+
+    def _of_point(self, name: str, unit: str | None, target: str) -> int:
+        if len(self.points) >= MAX_SERIES:
+            raise self._findings.error(f"it has more than {MAX_SERIES:,} facility series")
+        name = without_unit(unicodedata.normalize("NFKC", name))
+        if not name or meaning_of(name).field == "value":
+            name = stem(self._findings.path)
+        base = UNITS[unit][0] if unit else None
+        return self.points.setdefault(Point(name, base, target or None), len(self.points))
