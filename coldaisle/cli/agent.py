@@ -8,6 +8,7 @@ import typer
 from coldaisle.cli.address import parse_listen
 from coldaisle.cli.run import JsonLogs
 from coldaisle.config.errors import InputError
+from coldaisle.config.loopback import is_loopback
 from coldaisle.safety.guard import DEFAULT_MARGIN_K
 
 
@@ -46,7 +47,6 @@ def agent(
     import asyncio
 
     from coldaisle.drivers.agents import service
-    from coldaisle.drivers.agents.protocol import is_loopback
     from coldaisle.drivers.agents.tls import tls_context
     from coldaisle.logs import configure_logging
     from coldaisle.notify import notify

@@ -10,6 +10,7 @@ from yarl import URL
 
 from coldaisle.config.compute import AgentAccess
 from coldaisle.config.errors import InputError
+from coldaisle.config.loopback import is_loopback
 from coldaisle.drivers.agents.protocol import (
     COMMAND_PATH,
     MAX_REPORT_BYTES,
@@ -17,7 +18,6 @@ from coldaisle.drivers.agents.protocol import (
     Command,
     Refusal,
     Report,
-    is_loopback,
 )
 from coldaisle.drivers.agents.tls import tls_context
 from coldaisle.drivers.polling import ScrapeError, read_at_most

@@ -234,7 +234,7 @@ class Agent:
     def _log(self) -> None:
         self._faults.report(self._name, self._fault or None)
         now_s = self._clock()
-        leases = (custody.lease for custody in self._custodies.values())
+        leases = (self._custodies[uuid].lease for uuid in self._readable())
         lapsed = any(lease and now_s >= lease.ends_s for lease in leases) and not self._stopping
         self._faults.report(f"{self._name} lease", "no gateway has renewed it" if lapsed else None)
         for status in self._statuses:

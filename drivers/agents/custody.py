@@ -128,7 +128,8 @@ class Custody:
         waiting = {k for k, f in self._failures.items() if now_s < (f.denied_until_s or now_s)}
         self._failures = {k: f for k, f in self._failures.items() if k in waiting or k in due}
         if gpu.cap_w is None and lease is not None and lease.terms.cap_w is not None:
-            self.fail("cap", Denied("it reports no power limit"), now_s)
+            # No waiting before the next try: the reading may be back at the next step.
+            self._failures["cap"] = _Failure("it reports no power limit", denied_until_s=now_s)
         return allowed, [lever for lever in due if lever not in waiting]
 
     def intended(self, gpu: Gpu, allowed: Allowed, levers: list[Lever]) -> Held:

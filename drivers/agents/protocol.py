@@ -4,7 +4,6 @@
 status, a Refusal. Unknown keys are ignored, so that either side can be upgraded first.
 """
 
-import ipaddress
 import math
 from typing import Annotated, Literal
 
@@ -100,11 +99,3 @@ class Command(Struct, frozen=True, gc=False):
 
 class Refusal(Struct, frozen=True):
     error: str
-
-
-def is_loopback(host: str) -> bool:
-    """Plain HTTP is spoken only here. No name is looked up, as its answer could change."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import msgspec
 from aiohttp import web
 
+from coldaisle.config.loopback import is_loopback
 from coldaisle.drivers.agents.core import Agent
 from coldaisle.drivers.agents.protocol import (
     COMMAND_PATH,
@@ -14,7 +15,6 @@ from coldaisle.drivers.agents.protocol import (
     Command,
     Refusal,
     Report,
-    is_loopback,
 )
 from coldaisle.safety.lease import Refused
 

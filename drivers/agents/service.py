@@ -48,7 +48,8 @@ async def serve(
 ) -> None:
     """Until SIGTERM or SIGINT, and then hand back. Read-only without a state directory."""
     stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    for number in [signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])]:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with _agent(backend_name, state_dir, guard_k) as agent:
         runner = web.AppRunner(agent_app(agent), access_log=None, shutdown_timeout=1.0)

@@ -25,6 +25,8 @@ from coldaisle.safety.lease import Claim, Terms
 from coldaisle.safety.record import Entry, Record
 
 _TIDY_PERIOD_S = 60.0
+_BATCH, _BATCH_GAP_S = 32, 0.01
+"""A thousand requests at once would hold up the control loop, and time each other out."""
 
 
 class AgentWriter:
@@ -68,7 +70,8 @@ class AgentWriter:
         self._stopped = True
         self._pending = None
         self._queued.clear()
-        await asyncio.gather(*self._tasks)
+        while self._tasks:
+            await asyncio.wait(self._tasks)
 
     async def release(self) -> list[str]:
         await self.pause()
@@ -140,9 +143,11 @@ class AgentWriter:
         if self._stopped:
             return
         self._queued |= commands
-        for link in commands.keys() - self._sending:
+        for count, link in enumerate(commands.keys() - self._sending, 1):
             self._sending.add(link)
             self._spawn(self._send(link))
+            if count % _BATCH == 0:
+                await asyncio.sleep(_BATCH_GAP_S)
 
     async def _put_on_record(self, links: list[Link]) -> list[Link]:
         """Returns those that could not be."""

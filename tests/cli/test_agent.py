@@ -1,9 +1,11 @@
 """`coldaisle agent` as a process, and the certificates that it takes."""
 
 import socket
+import ssl
 import subprocess
 import sys
 
+import aiohttp
 import pytest
 from typer.testing import CliRunner
 
@@ -96,6 +98,10 @@ async def test_only_this_sites_gateway_gets_through_tls(gpus, tmp_path):
         ]:
             with pytest.raises(AgentError, match=cause):
                 await lease(f"{base}:{port}", gpus, *terms, access=credentials)
+        anonymous = ssl.create_default_context(cafile=own.ca_file)
+        async with aiohttp.ClientSession() as session:
+            with pytest.raises(aiohttp.ClientError):
+                await session.get(f"https://127.0.0.1:{port}/v1/gpus", ssl=anonymous)
         assert gpus.driver.writes == 0
         await lease(
             f"https://127.0.0.1:{port}", gpus, *terms, access=access(ours, ours / "gateway")
@@ -121,7 +127,7 @@ def test_bad_flags(flags, message):
 def test_it_imports_nothing_heavy():
     code = "import sys, coldaisle.cli, coldaisle.drivers.agents.service; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"numpy", "pydantic", "pynvml", "cryptography"} & set(modules)
+    assert not {"numpy", "casadi", "pynvml", "cryptography", "coldaisle.config.site"} & set(modules)
 
 
 def test_certs_keeps_its_ca_and_its_keys_private(tmp_path):

@@ -3,14 +3,12 @@
 import asyncio
 import itertools
 import json
-import subprocess
-import sys
 import time
 
 from coldaisle.drivers.agents.protocol import Command
 from coldaisle.safety.lease import Claim
+from tests.support.processes import Process
 
-COLDAISLE = [sys.executable, "-m", "coldaisle"]
 _SEQUENCE = itertools.count()
 
 
@@ -26,34 +24,18 @@ async def until(condition, within_s=30.0):
         await asyncio.sleep(0.02)
 
 
-class AgentProcess:
-    """`coldaisle agent` on a free loopback port. Use it with `with`."""
+class AgentProcess(Process):
+    """`coldaisle agent` on a free loopback port."""
 
     def __init__(self, env, folder, *flags):
-        self._log = folder / f"agent-{next(_SEQUENCE)}.log"
-        fixed = ["--listen", "127.0.0.1:0", "--json-logs", "--state-dir", folder / "agent-state"]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*COLDAISLE, "agent", *fixed, *flags], env=env, stderr=log
-            )
+        usual = "--listen", "127.0.0.1:0", "--json-logs", "--state-dir", folder / "agent-state"
+        super().__init__(folder / f"agent-{next(_SEQUENCE)}.log", "agent", *usual, *flags, env=env)
 
     def events(self, name):
-        lines = self._log.read_text().split("\n")[:-1]
-        events = [json.loads(line) for line in lines if line.startswith("{")]
+        events = (json.loads(line) for line in self.log.split("\n")[:-1] if line.startswith("{"))
         return [event for event in events if event["event"] == name]
 
     async def port(self):
-        await until(lambda: self.events("agent_started") or self.process.poll() is not None)
-        assert self.process.poll() is None, self._log.read_text()
-        return self.events("agent_started")[0]["port"]
-
-    def stop(self):
-        self.process.terminate()
-        return self.process.wait(60)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
+        return (await asyncio.to_thread(self.until, lambda: self.events("agent_started")))[0][
+            "port"
+        ]
