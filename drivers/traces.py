@@ -25,6 +25,7 @@ _MAX_SPAN_S = 366 * _DAY_S
 # Only differences between times matter here, so any zone will do.
 _OPTIONS = LogOptions(timezone="UTC")
 _JSON_LINE = re.compile(r'^\s*[\[{]\s*["{\[]', re.MULTILINE)
+_USUAL_UNIT = re.compile(r"\[(s|°?C|h)\]$")
 _HARMLESS_SKIPS = ("no numbers", "the last line is cut short")
 
 _Names = Mapping[str, tuple[str, ...]]
@@ -201,7 +202,7 @@ class _Sheet:
         return record
 
     def _match(self, found: tuple[str, ...], wanted: _Names) -> None:
-        by_key = {_key(name): name for name in reversed(found)}
+        by_key = {_key(_USUAL_UNIT.sub("", name)): name for name in reversed(found)}
         for column, names in wanted.items():
             matches = [by_key[_key(name)] for name in names if _key(name) in by_key]
             if not matches:

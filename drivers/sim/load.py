@@ -55,7 +55,7 @@ def daily_curve(minutes: Ints) -> Floats:
 
 
 def _daylight(minutes: Ints) -> Floats:
-    return (1 + np.cos(2 * np.pi * (minutes - _PEAK_MIN) / _DAY_MIN)) / 2
+    return np.asarray((1 + np.cos(2 * np.pi * (minutes - _PEAK_MIN) / _DAY_MIN)) / 2)
 
 
 @functools.lru_cache(maxsize=16)
@@ -120,11 +120,14 @@ class Load:
         self._shape = shape * _BUSIEST_SHARE / (windows.max() or 1.0)
         centred = int(windows.argmax()) + _BUSIEST_MIN // 2 - length // 2
         self._start = centred if length < _DAY_MIN else 0
-        engines = np.bincount(layout.instance_pool, minlength=len(layout.pools))
+        # Instances in no pool form one more, with the reference objective.
+        self.pools = [*layout.site.pools.values(), REFERENCE_POOL]
+        self.engine_pool = layout.instance_pool % len(self.pools)
+        engines = np.bincount(self.engine_pool, minlength=len(self.pools))
         self._steady = np.array(
             [
                 steady_rate(self._mix, pool, int(count), scale) if count else 0.0
-                for pool, count in zip(layout.site.pools.values(), engines, strict=True)
+                for pool, count in zip(self.pools, engines, strict=True)
             ]
         )
         self._outside_c = _outside_c(weather, len(minutes))

@@ -19,7 +19,7 @@ class Machinery:
         self.gpus = build_gpus(layout, rng, error)
         self.servers = build_servers(layout)
         self.room = Room(layout, self.servers, rng, error)
-        self.fleet = Fleet(list(layout.site.pools.values()), layout.instance_pool, error)
+        self.fleet = Fleet(load.pools, load.engine_pool, error)
         self.second = -_WARM_UP_S
         self.fixed_outside_c: float | None = None
         self._load = load

@@ -36,6 +36,7 @@ def saved(tmp_path):
     [
         AZURE,
         MOONCAKE,
+        "# Requests in May\n" + MOONCAKE,
         AZURE.replace(",", ";").replace(".", ",").replace("\n", "\r\n").encode("utf-8-sig"),
         AZURE.replace(",", "\t").lower().encode("utf-16"),
         "Requests in May\n\n" + AZURE.replace("2024-05-21", "21/05/2024") + ",,\n",
@@ -85,7 +86,7 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 def test_rates_bridge_their_gaps_and_repeat(saved):
-    rates = read_rates(saved("t_s,rate\n100,10\n200,0\n300,\n400,40\n"))
+    rates = read_rates(saved("t_s,rate\ns,\n100,10\n200,0\n300,\n400,40\n"))
     assert rates.at(np.array([0.0, 100, 200, 300, 400])).tolist() == [10, 20, 30, 40, 10]
 
 
