@@ -1,31 +1,19 @@
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 
 from coldaisle.config.errors import RunError
 from coldaisle.safety.record import Record
+from tests.support.disk import files_limited_to
 
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "state" / "record.json"
-
-
-@contextmanager
-def files_limited_to(size):
-    """The kernel then refuses to grow any file past `size`, as a full disk would."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_entries_outlive_the_process_as_json_gives_them(path):
@@ -115,6 +103,7 @@ def test_with_no_room_a_put_fails_and_the_record_stands(path):
 _WRITER = """
 import itertools, pathlib, sys
 from coldaisle.safety.record import Record
+from tests.support.disk import files_limited_to
 record = Record(pathlib.Path(sys.argv[1]))
 for n in itertools.count():
     record.put_many({"a": {"n": n}, "b": {"n": n, "pad": "x" * (n % 7 * 9000)}})
