@@ -18,6 +18,7 @@ from coldaisle.drivers.roster import Roster
 from coldaisle.models.snapshot import GpuReadings, Holder, Quality, Snapshot
 from coldaisle.safety.lease import Refused
 
+_LARGE_FLEET = 256
 _MEASURED = (
     "temp_c",
     "memory_c",
@@ -66,6 +67,8 @@ class AgentSource:
             for number, server in enumerate(layout.servers)
             if server.group.agent
         ]
+        # A command's reply saves a poll. A large fleet accepts older readings to save nearly all.
+        self._fresh_s = self._period_s * (0.95 if len(self.links) > _LARGE_FLEET else 0.5)
         self.writing = False
         """Set by a writer, as are the next two."""
         self.identity: tuple[str, int] | None = None
@@ -144,7 +147,7 @@ class AgentSource:
 
     async def _poll(self, link: Link) -> None:
         sent_s = self._clock()
-        if sent_s - self._heard_s[link.number] < self._period_s / 2:
+        if sent_s - self._heard_s[link.number] < self._fresh_s:
             return
         try:
             self._take(link, await link.agent.report(), sent_s)
