@@ -30,7 +30,7 @@ async def discover_bacnet(
     except WireError as error:
         raise RunError(f"cannot list the objects of {device.address}: {error}") from None
 
-    tables["devices"] = {name: device.model_dump(exclude_defaults=True)}
+    tables["devices"] = {name: device.model_dump(exclude_defaults=True, exclude={"timeout_s"})}
     lines = [
         f"# {_label(found.name)} ({found.object}): {len(found.objects)} points, and "
         f"{found.skipped} other objects.",

@@ -76,7 +76,11 @@ class Network:
                 # Stops the renewals; the BBMD's entry then expires. `unregister` would send after
                 # the socket has closed.
                 self._link._stop_tracking_registration()
-            self._app.close()
+            link = self._link
+            link.close()
+            # A socket still being opened would otherwise keep the port for good.
+            for opening in link.server._transport_tasks:
+                opening.add_done_callback(lambda _: link.close())
             self._app = None
 
     @property

@@ -1,10 +1,10 @@
 """Polls every Modbus and BACnet point. Nothing that this module imports can write."""
 
-import asyncio
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from coldaisle.config.points import FieldDevice, FieldPoint, Point, QueryPoint
 from coldaisle.drivers.base import Clock
 from coldaisle.drivers.faults import Faults
 from coldaisle.drivers.field.buses import Buses, field_device, sensor_fault
+from coldaisle.drivers.polling import poll_forever
 from coldaisle.drivers.wire import Reading
 from coldaisle.models.snapshot import ActuatorReadings, Holder, Quality, SensorReadings, Snapshot
 
@@ -70,11 +71,14 @@ class FieldSource:
             self._add(actuator.key, i, actuator.point, is_actuator=True)
 
     async def run(self) -> None:
+        period_s = self.layout.site.control.period_s
         with self.buses:
-            async with asyncio.TaskGroup() as group:
-                for name, channels in self._by_device.items():
-                    group.create_task(self._poll(name, channels))
-                await asyncio.Future()
+            await poll_forever(
+                [
+                    (channels[0].device.poll_s or period_s, partial(self._poll, name, channels))
+                    for name, channels in self._by_device.items()
+                ]
+            )
 
     def fill(self, snapshot: Snapshot) -> None:
         self._sensor_table.fill(snapshot.sensors, snapshot.time_s)
@@ -110,24 +114,21 @@ class FieldSource:
 
     async def _poll(self, name: str, channels: list[Channel]) -> None:
         device = channels[0].device
-        period_s = device.poll_s or self.layout.site.control.period_s
         points = [channel.point for channel in channels]
         written = {channel.point for channel in channels if channel.is_actuator}
-        while True:
-            asked_s, time_s = time.monotonic(), self.clock()
-            try:
-                readings = await self.buses.read(device, points, written)
-            except Exception as error:  # One strange device must not blind us to the others.
-                readings = [Reading(fault=f"unexpected {error!r}", answered=False)] * len(points)
-            alive = any(reading.answered for reading in readings)
-            self.report("device_silent", f"devices.{name}", "" if alive else readings[0].fault)
-            if device.protocol == "bacnet":
-                self.report("bacnet_port", "bacnet", self.buses.network.trouble)
+        asked_s, time_s = time.monotonic(), self.clock()
+        try:
+            readings = await self.buses.read(device, points, written)
+        except Exception as error:  # One strange device must not blind us to the others.
+            readings = [Reading(fault=f"unexpected {error!r}", answered=False)] * len(points)
+        alive = any(reading.answered for reading in readings)
+        self.report("device_silent", f"devices.{name}", "" if alive else readings[0].fault)
+        if device.protocol == "bacnet":
+            self.report("bacnet_port", "bacnet", self.buses.network.trouble)
+        if alive:
             for channel, reading in zip(channels, readings, strict=True):
-                if alive:
-                    self._publish(channel, reading, asked_s, time_s)
-                    channel.on_poll()
-            await asyncio.sleep(max(period_s - (time.monotonic() - asked_s), period_s / 10))
+                self._publish(channel, reading, asked_s, time_s)
+                channel.on_poll()
 
     def _publish(self, channel: Channel, reading: Reading, asked_s: float, time_s: float) -> None:
         if asked_s < channel.asked_s:

@@ -45,6 +45,7 @@ class Link:
     def __init__(self) -> None:
         self._client: ModbusBaseClient | None = None
         self._turns = Turns(1)
+        self._fresh = True
         self._owing: set[int] = set()
         """RTU units that may still send the reply to an earlier request."""
 
@@ -81,6 +82,10 @@ class Link:
 
     async def _exchange(self, device: ModbusDevice, request: ModbusPDU) -> ModbusPDU:
         client = await self._connected(device)
+        if self._fresh and device.protocol != "modbus-tcp":
+            # Whoever had the line before us (a reload, a killed gateway) may be owed a reply.
+            await asyncio.sleep(device.timeout_s)
+        self._fresh = False
         # Units on one link have time-outs of their own.
         client.ctx.comm_params.timeout_connect = device.timeout_s
         try:

@@ -118,6 +118,8 @@ class ModbusBus:
         self.units, self.protocol, self.ports = units, protocol, ports
         self.port = 0
         self.connections = 0
+        self.greeting = b""
+        """Sent unasked to each new connection, as a serial server passes on a late reply."""
         self._tasks = set()
 
     def device(self, unit_id=1, **keys):
@@ -151,6 +153,7 @@ class ModbusBus:
     async def _accept(self, reader, writer):
         self.connections += 1
         self._tasks.add(asyncio.current_task())
+        writer.write(self.greeting)
         with contextlib.closing(writer), contextlib.suppress(asyncio.CancelledError):
             await self._serve(reader, writer.write)
 

@@ -10,7 +10,7 @@ from coldaisle.drivers.modbus.write import write_modbus
 from coldaisle.drivers.wire import NoAnswerError, RefusedError
 from coldaisle.models.snapshot import Quality
 from tests.support.field_rig import Rig, site_with, until
-from tests.support.modbus_devices import ModbusBus, Unit
+from tests.support.modbus_devices import ModbusBus, Unit, crc
 from tests.support.proxies import TcpProxy
 
 both_framings = pytest.mark.parametrize("protocol", ["modbus-tcp", "modbus-rtu-over-tcp"])
@@ -108,6 +108,14 @@ async def test_a_late_reply_is_never_taken_for_the_next_one(buses, protocol):
         unit.late_s = [0.4, 0.03, 0.03, 0.03, 0.03]
         assert await raws(buses, bus.device(timeout_s=0.3), points) == [100, 105, 109]
         assert await raws(buses, bus.device(timeout_s=0.3), points) == [100, 105, 109]
+
+
+async def test_a_reply_owed_to_the_last_gateway_is_not_taken_either(buses):
+    unit = Unit(holding={0: 100})
+    leftover = b"\x01\x03\x02\x03\xe7"
+    async with ModbusBus({1: unit}, "modbus-rtu-over-tcp") as bus:
+        bus.greeting = leftover + crc(leftover)
+        assert await raws(buses, bus.device(timeout_s=0.5), [at(0)]) == [100]
 
 
 @both_framings
@@ -209,7 +217,7 @@ async def test_dead_units_do_not_starve_a_shared_bus(protocol):
         unit.answer = lambda pdu, i=i, answer=unit.answer: turns.append(i) or answer(pdu)
     async with ModbusBus(units, protocol) as bus:
         devices = {f"d{i}": bus.device(i, timeout_s=0.1) for i in units}
-        devices["d1"] |= {"timeout_s": 5, "poll_s": 0.005}
+        devices["d1"] |= {"timeout_s": 0.5, "poll_s": 0.005}
         inlets = [{"device": name, "address": 0} for name in devices]
         async with Rig(site_with(devices, inlets)) as rig:
             await until(lambda: all(turns.count(i) >= 2 for i in units))

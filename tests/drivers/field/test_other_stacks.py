@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import serial
 
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.field import probe_field
@@ -57,11 +58,14 @@ def unit(request, libmodbus, serial_ports):
             link = ["-m", "rtu", "-P", "none", serial_ports[1]]
 
         def mbpoll(options, *values):
+            if not tcp:  # mbpoll would take the reply to our last poll for its own.
+                with serial.Serial(serial_ports[1], timeout=0.2) as line:
+                    line.read(1000)
             command = [need_program("mbpoll"), "-1", "-o", "10", *options.split(), *link, *values]
             lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout
             return [float(line.split()[1]) for line in lines.splitlines() if line.startswith("[")]
 
-        yield device | {"timeout_s": 10}, mbpoll
+        yield device | {"timeout_s": 10 if tcp else 0.5}, mbpoll
 
 
 async def test_what_mbpoll_writes_to_libmodbus_is_what_we_read(unit):
@@ -103,15 +107,19 @@ async def test_what_we_write_to_libmodbus_is_what_mbpoll_reads(unit, tmp_path):
     assert mbpoll("-r 23") + mbpoll("-r 11 -t 4:float") == [200, 90]
 
 
-async def test_a_serial_bus_with_a_dead_unit_and_a_late_one(serial_ports):
-    units = {1: Unit({0: 21, 5: 25}, late_s=[0.4, 0.03, 0.03]), 2: Unit(dead=True)}
+@pytest.mark.parametrize("fault", ["late reply", "dead unit"])
+async def test_faults_on_a_serial_bus(serial_ports, fault):
+    units = {1: Unit({0: 21, 5: 25}, late_s=[0.4, 0.03, 0.03, 0.03])}
+    inlets = [{"device": "d1", "address": 0}, {"device": "d1", "address": 5}]
+    if fault == "dead unit":
+        units = {1: Unit({0: 21, 5: 25}), 2: Unit(dead=True)}
+        inlets.insert(0, {"device": "d2", "address": 0})
     async with ModbusBus(units, "modbus-rtu", serial_ports) as bus:
         devices = {f"d{i}": bus.device(i, timeout_s=0.3) for i in units}
-        inlets = [{"device": d, "address": at} for d, at in (("d1", 0), ("d1", 5), ("d2", 0))]
         async with Rig(site_with(devices, inlets)) as rig:
 
             def both_read():
-                first, second, _ = rig.sensors.value
+                *_, first, second = rig.sensors.value
                 assert first != 25 and second != 21
                 return (first, second) == (21, 25)
 
