@@ -9,6 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from coldaisle.config.wiring import Role
+from coldaisle.journal.codec import flatten
 from coldaisle.models.commands import Orders, Proposal
 from coldaisle.models.snapshot import Holder, Snapshot
 from coldaisle.safety.approved import Seal
@@ -143,7 +144,7 @@ def test_the_state_is_all_that_is_remembered():
     expected = first.interlock.review(first.screen.apply(snapshot), proposal)
     second.screen.state, second.interlock.state = states
     approved = second.interlock.review(second.screen.apply(snapshot), proposal)
-    np.testing.assert_equal(vars(approved), vars(expected))
+    np.testing.assert_equal(flatten(approved), flatten(expected))
 
 
 def test_an_approval_cannot_be_forged():

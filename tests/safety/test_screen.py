@@ -197,8 +197,8 @@ def test_read_backs_are_screened(rig):
 
 
 def test_serving_is_screened():
-    servers = [SERVERS | {"names": "s[1-3]", "metrics": ["http://{name}/metrics"]}]
-    rig = Rig({"servers": servers})
+    servers = [SERVERS | {"names": "s[1-3]", "pool": "chat", "metrics": ["http://{name}/metrics"]}]
+    rig = Rig({"servers": servers, "pools.chat": {"ttft_s": 2, "tpot_s": 0.1}})
     serving = rig.serving
     serving.age_s[:], serving.quality[:], serving.running[:], serving.ttft.count[:] = 0, 0, 4, 9
     serving.age_s[0], serving.running[1] = 16, -1
