@@ -192,7 +192,7 @@ def test_a_new_gateway_raises_nothing_while_old_leases_may_run():
 def test_a_server_that_hears_no_commands_finds_its_share_free():
     world = borrowing()
     for _ in range(20):
-        world.step([200] * 2 + [700] * 6, down_s=lambda i: 0 if i else math.inf)
+        world.step([200] * 2 + [700] * 6, down_s=lambda i: PERIOD_S if i else math.inf)
         world.check()
     assert world.caps_w()[:2].tolist() == [400, 400]
 
