@@ -39,7 +39,7 @@ class Equipment:
         )
         self._writers: tuple[Writer, ...] = ()
         self._tasks: list[asyncio.Task[None]] = []
-        self._stopping = False
+        self._closing: asyncio.Task[None] | None = None
 
     def start(self, record: Record) -> None:
         """In shadow, no writer ever exists."""
@@ -50,7 +50,7 @@ class Equipment:
 
     @property
     def is_running(self) -> bool:
-        return bool(self._tasks) and not self._stopping and not any(t.done() for t in self._tasks)
+        return bool(self._tasks) and not self._closing and not any(t.done() for t in self._tasks)
 
     def read(self) -> Snapshot:
         """Raises whatever has crashed a driver: its readings would only grow old."""
@@ -71,7 +71,11 @@ class Equipment:
 
     async def close(self) -> None:
         """Whatever is held stays held, and on record."""
-        self._stopping = True
+        # A stop can interrupt a reload's close. Cancelling twice would cut a driver's clean-up.
+        self._closing = self._closing or asyncio.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
         await asyncio.gather(*(writer.pause() for writer in self._writers), return_exceptions=True)
         for task in self._tasks:
             task.cancel()

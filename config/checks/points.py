@@ -29,7 +29,14 @@ _MEASURES = {
         (Role.INLET, Role.DEW_POINT, Role.SUPPLY, Role.RETURN, Role.OUTSIDE), "a temperature"
     ),
     **dict.fromkeys(
-        (Role.UNIT_POWER, Role.BUDGET_POWER, Role.BUDGET_LIMIT, Role.COOLING_POWER), "a power"
+        (
+            Role.UNIT_POWER,
+            Role.COOLING_POWER,
+            Role.COOLING_LIMIT,
+            Role.BUDGET_POWER,
+            Role.BUDGET_LIMIT,
+        ),
+        "a power",
     ),
 }
 

@@ -27,13 +27,14 @@ def power_mistakes(site: Site) -> Mistakes:
             least_w[above] += floors_w[name] + budget.other_load_kw * 1e3
 
     for name, budget in budgets.items():
-        margin_kw = 0.02 * budget.limit_kw if budget.margin_kw is None else budget.margin_kw
-        least_kw = least_w[name] / 1e3 + margin_kw
+        least_kw = least_w[name] / 1e3
+        if budget.margin_kw is not None and budget.margin_kw >= budget.limit_kw:
+            yield Mistake(f"budgets.{name}.margin_kw", "leaves nothing of limit_kw")
         if least_kw > budget.limit_kw:
             yield Mistake(
                 f"budgets.{name}.limit_kw",
-                f"{budget.limit_kw:g} cannot be kept: with every GPU at min_power_w, its servers' "
-                f"rest_max_power_w, other_load_kw and the margin come to {least_kw:.1f}",
+                f"{budget.limit_kw:g} cannot be kept: every GPU at min_power_w, its servers' "
+                f"rest_max_power_w and other_load_kw come to {least_kw:.1f}",
             )
 
 

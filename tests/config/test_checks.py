@@ -47,8 +47,9 @@ CASES = [
     ),
     ({"budgets.hall.parent": "hall"}, "budgets.hall.parent", "cycle: hall -> hall"),
     (DEEP | {"budgets.b8.limit_kw": 999}, "budgets.b0.parent", "at most 8 deep"),
-    ({"budgets.row-a.limit_kw": 65}, "budgets.row-a.limit_kw", "come to 65.3"),
-    ({"budgets.hall.limit_kw": 100}, "budgets.hall.limit_kw", "come to 136.0"),
+    ({"budgets.row-a.limit_kw": 63}, "budgets.row-a.limit_kw", "come to 64.0"),
+    ({"budgets.row-a.margin_kw": 2000}, "budgets.row-a.margin_kw", "leaves nothing"),
+    ({"budgets.hall.limit_kw": 100}, "budgets.hall.limit_kw", "come to 134.0"),
     ({"gpu_types.h100-sxm.min_clock_mhz": 2000}, "gpu_types.h100-sxm.min_clock_mhz", "above"),
     (
         {"servers.1.names": "gpu[16-20]"},

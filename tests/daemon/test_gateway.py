@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import subprocess
 import time
 import urllib.error
 from pathlib import Path
@@ -10,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.exporter import Exporter, prometheus
-from tests.support.processes import Gateway, coldaisle, invoke, until
+from tests.support.nvml import StandIn
+from tests.support.processes import COLDAISLE, Gateway, coldaisle, invoke, until
 from tests.support.site_files import EXAMPLES, edited
 
 GOOD_GPUS = 'readings{kind="gpus",quality="good"}'
@@ -159,3 +161,32 @@ def test_it_adopts_a_new_server_and_latches_a_trip_until_it_is_cleared(site, tmp
             assert clear("*") == "No trip is latched."
             assert gateway.stop() == 0
         assert clear() == "No trip is latched."
+
+
+def test_a_reload_leaves_local_gpus_alone_and_a_closed_log_cannot_stop_a_hand_back(tmp_path):
+    gpus = StandIn(tmp_path, 8)
+    changes = {
+        "state_dir": "state",
+        "control.period_s": 0.2,
+        "servers.0.metrics": None,
+        "servers.0.max_slowdown": 0.1,
+    }
+    site = edited(EXAMPLES / "one-box.toml", tmp_path, changes)
+    with Gateway(site, "--active", env=gpus.env) as gateway:
+        gateway.until(lambda: all(gpus.ceilings_mhz))
+        ceilings = gpus.ceilings_mhz
+        assert gateway.reload()
+        steps = gateway.metric("steps_total")
+        while gateway.metric("steps_total") < steps + 5:
+            assert gpus.ceilings_mhz == ceilings
+        assert gateway.stop() == 0
+    assert (gpus.caps_w, gpus.ceilings_mhz) == ([700] * 8, [None] * 8)
+
+    command = [*COLDAISLE, "run", "--config", site, "--active"]
+    with subprocess.Popen(command, env=gpus.env, stderr=subprocess.PIPE) as deaf:
+        deaf.stderr.close()
+        try:
+            until(lambda: all(gpus.ceilings_mhz))
+        finally:
+            deaf.terminate()
+    assert (gpus.caps_w, gpus.ceilings_mhz) == ([700] * 8, [None] * 8)
