@@ -12,10 +12,11 @@ from coldaisle.config.section import Fraction, NonNegative, Positive, Section
 
 class GpuModel(Section):
     fast_k_per_w: Positive | None = None
-    """Die to heat sink. By default a GPU at full power runs 17 K above its sink."""
+    """Die to heat sink. By default a GPU at full power runs 18 K above its sink."""
     slow_k_per_w: Positive | None = None
-    """Heat sink to air. By default the sink runs 26 K above the air at full power."""
+    """Heat sink to air. By default the sink runs 23.5 K above the air at full power."""
     tau_s: Positive = 30.0
+    """How long the heat sink takes to cover 63% of a step. All three are then learned."""
     knee_clock: Annotated[float, Field(gt=0, lt=1)] = 0.42
     """The share of top clock below which voltage stops falling, so slower saves nothing."""
     knee_power: Annotated[float, Field(gt=0, le=1)] = 0.52

@@ -95,7 +95,10 @@ class Course:
         share = thermal.settled(after_s, self.sink_tau_s)
         bend = thermal.bend_w(power_w, self.max_w)
         soak = thermal.lagged(self.soak_w, power_w, after_s, self.soak_tau_s)
-        row = [share, share * power_w, share * bend, 0 * share, 1 - share, power_w, bend, soak]
+        x, keep = self.mean, 1 - share
+        gap_k = x[AIR] + x[SINK_R] * power_w + x[SINK_B] * bend - x[SINK]
+        by_tau = -gap_k * keep * after_s / self.sink_tau_s
+        row = [share, share * power_w, share * bend, by_tau, keep, power_w, bend, soak]
         return _spread(np.array(row), self.covariance) + AIR_DRIFT_K2_PER_S * after_s
 
 

@@ -82,7 +82,7 @@ class DegradationWatch:
 
         hot, together = 0 * over_k, old.with_server
         if (over_k.max(initial=0) - over_k.min(initial=0)) > _GPU_EXCESS_K / 2:
-            hot, together = self._suspicion(over_k, slack_k, peer, judged)
+            hot, together = self._suspicion(over_k, slack_k, peer, peers, judged)
         score = np.maximum(old.score + judged * np.minimum(3 * hot - 3, _NAMING_SCORE / 2), 0)
         score = np.minimum(score, _NAMING_SCORE)
 
@@ -105,14 +105,16 @@ class DegradationWatch:
         return wear, self._events(old, wear, over_k, uuid)
 
     def _suspicion(
-        self, over_k: Floats, slack_k: Floats, peer: Bools, judged: Bools
+        self, over_k: Floats, slack_k: Floats, peer: Bools, room_peers: Floats, judged: Bools
     ) -> tuple[Floats, Bools]:
-        """Each GPU's excess as a multiple of its threshold, and whether all its server shares it."""
+        """Each GPU's excess as a multiple of its threshold, and whether its server shares it."""
         total_k, peers = _totals(over_k * peer, peer, self._server)
         others = peers - peer
         beside_k = over_k - (total_k - over_k * peer) / np.maximum(others, 1)
         own = np.where(others > 0, beside_k / (_GPU_EXCESS_K + slack_k), 0)
-        in_room = np.where(judged, over_k / (_SERVER_EXCESS_K + slack_k), np.nan)
+        # The room's excesses sum to zero, so the other servers' mean follows from this one's sum.
+        apart_k = over_k + total_k / np.maximum(room_peers - peers, 1)
+        in_room = np.where(judged, apart_k / (_SERVER_EXCESS_K + slack_k), np.nan)
         whole = np.fmin.reduceat(in_room, self._first_slots)[self._server]
         return np.fmax(own, whole), whole >= 1
 

@@ -64,7 +64,9 @@ class HeatFilter:
         self._prior_variance = np.array(spread) ** 2
         self.prior_covariance = np.eye(len(PARAMETERS))[:, :, None] * self._prior_variance
         self._lowest = np.array([slow / 30, -5 * slow, log_tau - 1.2, fast / 50, -5 * fast, -slow])
-        self._highest = np.array([30 * slow, 5 * slow, log_tau + 3, 30 * fast, 5 * fast, 30 * slow])
+        # A sink as slow as the soak could not be told from it, and the filter would stick there.
+        slowest = log_tau + 1.3
+        self._highest = np.array([30 * slow, 5 * slow, slowest, 30 * fast, 5 * fast, 30 * slow])
 
     def start(
         self, time_s: Floats, power_w: Floats, inlet_c: Floats, mean: Floats, covariance: Floats

@@ -35,7 +35,8 @@ def prior_slow_k_per_w(gpu: GpuType) -> float:
 
 def bend_w(power_w: Value, max_w: Value) -> Value:
     """A parabola that is 0 at no power and at full power, and straight well above that."""
-    return power_w * (1 - np.fmin(power_w / max_w, 1.25))
+    load = power_w / max_w
+    return power_w * (1 - (load.fmin(1.25) if hasattr(load, "fmin") else np.minimum(load, 1.25)))
 
 
 def rise_k(power_w: Value, max_w: Value, k_per_w: Value, bend_k_per_w: Value) -> Value:
@@ -45,7 +46,9 @@ def rise_k(power_w: Value, max_w: Value, k_per_w: Value, bend_k_per_w: Value) ->
 
 def settled(elapsed_s: Value, tau_s: Value) -> Value:
     """The share of a step that a first-order lag has covered: 1 − exp(−t/τ)."""
-    return 1 - np.exp(-elapsed_s / tau_s)
+    spans = -elapsed_s / tau_s
+    # CasADi warns when a NumPy function is given a symbol.
+    return 1 - (spans.exp() if hasattr(spans, "exp") else np.exp(spans))
 
 
 def lagged(value: Value, target: Value, elapsed_s: Value, tau_s: Value) -> Value:

@@ -18,11 +18,13 @@ _CAUTION_SD = 1.645
 """From the median to the 5% or the 95% quantile."""
 _TIMES_S = np.array([0, 3, 8, 16, 28, 45, 75, 130, 220, 400, 800, LOOKAHEAD_S])[:, None]
 _SETTLED_S = 300.0
+_UNFORESEEN_K2 = 0.25
+"""What a real GPU's 30 s forecast misses, however well it is learned."""
 _SIDES = np.array([1.0, 0.0, -1.0])[:, None, None]
-_BURSTS_PER_S = 0.37
-_BURST_SIZE = 2.0
-_WANDER = 0.5
-_WANDER_S = 120.0
+# These five were set on one seed of the simulated hall. Sizes are multiples of `burst_w`.
+_BURSTS_PER_S, _BURST_SIZE = 0.6, 2.1
+_LOAD_WANDER, _LOAD_WANDER_S = 0.35, 120.0
+_AIR_WANDER_K2_PER_S = 0.0003
 # The largest of n bursts is ln(n / Λ) mean bursts high, where 1 − exp(−Λ) is the quantile.
 _HAZARDS = -np.log(1 - np.array([0.05, 0.5, 0.95]))[:, None, None]
 _LARGEST = _BURST_SIZE * np.log(np.maximum(_BURSTS_PER_S * _TIMES_S / _HAZARDS, 1))
@@ -97,10 +99,18 @@ class ThermalEstimate:
         rise_k, core_k_per_w = self.course.ahead(np.array([[0], [horizon_s / 3], [horizon_s]]))
         room_k = self.base_headroom_k - margin_k - rise_k
         k_per_w = core_k_per_w + self.limit_k_per_w
-        bold_w = self.power_w + (room_k / k_per_w).min(axis=0)
-        bold_w = np.minimum(np.maximum(bold_w, 0), self.course.max_w)
-        variance = self.course.variance_ahead_k2(horizon_s, bold_w) + self.doubt_k2 + self.noise_k2
-        extra_w = ((room_k - _CAUTION_SD * np.sqrt(variance)) / k_per_w).min(axis=0)
+        # Doubt grows on the way from the recent power to the highest that might do. A line between
+        # the two ends never understates it, and leaves room to creep up and learn.
+        bold_w = np.minimum(self.power_w + (room_k / k_per_w).min(axis=0), self.course.max_w)
+        reach_w = np.maximum(bold_w - self.power_w, 1)
+        unmodelled_k2 = self.doubt_k2 + self.noise_k2 + _UNFORESEEN_K2
+        here_k, there_k = (
+            _CAUTION_SD * np.sqrt(self.course.variance_ahead_k2(horizon_s, watts) + unmodelled_k2)
+            for watts in (self.power_w, self.power_w + reach_w)
+        )
+        room_k -= here_k
+        k_per_w += (room_k > 0) * (np.maximum(there_k - here_k, 0) / reach_w)
+        extra_w = (room_k / k_per_w).min(axis=0)
         limit_w: Floats = np.maximum(self.power_w + extra_w, 0)
         return limit_w
 
@@ -138,9 +148,9 @@ class ThermalEstimate:
         settled_k2 = course.variance_ahead_k2(_SETTLED_S, self.power_w)
         settled_k2 -= AIR_DRIFT_K2_PER_S * _SETTLED_S
         variance = thermal.lagged(self._variance_now_k2, settled_k2, _TIMES_S, self.tau_s)
-        variance += self.doubt_k2 + _AIR_Q * _TIMES_S
-        wander_k = _WANDER * self.burst_w * core_k_per_w
-        variance += wander_k**2 * thermal.settled(_TIMES_S, _WANDER_S)
+        variance += self.doubt_k2 + _AIR_WANDER_K2_PER_S * _TIMES_S
+        wander_k = _LOAD_WANDER * self.burst_w * core_k_per_w
+        variance += wander_k**2 * thermal.settled(_TIMES_S, _LOAD_WANDER_S)
         quick = self.fast_k_per_w + self.limit_k_per_w
         top_k = quick * np.maximum(self.ceiling_w - self.power_w, 0)
         burst_k = quick * self.burst_w
@@ -152,9 +162,6 @@ class ThermalEstimate:
             spread_k = np.sqrt((peak_k - peak_k[1]) ** 2 + _CAUTION_SD**2 * variance[:, near])
             times[:, near] = _first_zero_s(room_k[:, near] - peak_k[1] - _SIDES * spread_k)
         return tuple(np.where(self.throttling, 0.0, times))
-
-
-_AIR_Q = AIR_DRIFT_K2_PER_S
 
 
 def _first_zero_s(left_k: Floats) -> Floats:

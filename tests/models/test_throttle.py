@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from tests.support.heat import Bench
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def hot_bench(air_c, count=32, exercised=True):
+    bench = Bench(count)
+    bench.air_c[:] = air_c
+    bench.heat(600, 120)
+    if exercised:
+        bench.exercise()
+    bench.run(120, 140)
+    return bench
+
+
+def test_the_time_to_throttle_after_a_load_step():
+    bench = hot_bench(48, 64)
+    estimate = bench.run(16, 700)
+    now_k = 87 - bench.core_c
+    steady_k = 87 - bench.air_c - (bench.fast + bench.slow) * 700
+    soon = (steady_k < -3) & (now_k > 0)
+    actual_s = bench.tau_s[soon] * np.log(1 - now_k[soon] / steady_k[soon])
+    assert soon.sum() > 20
+    assert (estimate.time_to_throttle_low_s[soon] <= actual_s).mean() >= 0.9
+    assert (estimate.time_to_throttle_high_s[soon] >= actual_s).mean() >= 0.9
+    assert np.median(np.abs(estimate.time_to_throttle_s[soon] - actual_s)) < 4
+    assert (estimate.time_to_throttle_low_s <= estimate.time_to_throttle_s).all()
+    assert (estimate.time_to_throttle_s <= estimate.time_to_throttle_high_s).all()
+
+
+def test_it_is_never_for_a_cool_gpu_and_now_for_one_that_throttles():
+    estimate = Bench(count=2).run(300, 400, throttling=[0, 1])
+    assert estimate.time_to_throttle_low_s.tolist() == [np.inf, 0]
+    assert estimate.time_to_throttle_high_s.tolist() == [np.inf, 0]
+
+
+def test_a_rising_inlet_is_carried_forward():
+    bench = Bench(count=1, power_w=600)
+    while bench.core_c[0] < 84:
+        bench.air_c += 0.06
+        bench.inlet_c = bench.air_c - 2
+        estimate = bench.run(2, 600)
+    assert 70 < estimate.time_to_throttle_s[0] < 140  # 3 K at 0.03 K/s
+
+
+def test_bursts_bring_it_forward_at_the_same_mean_power():
+    times_s = []
+    for burst_w in 0, 40:
+        bench = Bench(count=1, power_w=500)
+        bench.air_c = 84.5 - (bench.fast + bench.slow) * 500
+        bench.heat(600, 500)
+        for _ in range(600):
+            estimate = bench.run(2, min(500 - burst_w + bench.rng.exponential(burst_w), 700))
+        times_s.append(estimate.time_to_throttle_s[0])
+    assert times_s[0] == np.inf
+    assert 20 < times_s[1] < 150
+
+
+@pytest.mark.parametrize(("exercised", "wasted_k"), [(True, 3.5), (False, 22)])
+@pytest.mark.parametrize("horizon_s", [10, 30, 300])
+def test_the_power_limit_keeps_the_margin_and_wastes_little(horizon_s, exercised, wasted_k):
+    bench = hot_bench(58, exercised=exercised)
+    bench.heat(horizon_s, bench.run(2, 140).power_limit_w(horizon_s, 3))
+    headroom_k = 87 - bench.core_c
+    assert (headroom_k > 3).mean() >= 0.9
+    assert headroom_k.min() > 1.5
+    assert headroom_k.mean() < 3 + wasted_k
+
+
+def test_following_the_limit_settles_just_outside_the_margin():
+    bench = hot_bench(55, exercised=False)
+    estimate, least_k = bench.run(2, 140), np.inf
+    for _ in range(250):
+        estimate = bench.run(2, np.minimum(estimate.power_limit_w(30, 3), 700))
+        least_k = min(least_k, (87 - bench.core_c).min())
+    assert least_k > 2.5
+    assert_allclose(87 - bench.core_c, 4.2, atol=1.2)
