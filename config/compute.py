@@ -1,12 +1,13 @@
 """GPU types, servers and the pools that they serve."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from coldaisle.config.priors import GpuModel, PoolModel
-from coldaisle.config.section import NonNegative, Positive, Section
+from coldaisle.config.section import Fraction, NonNegative, Positive, Section
+from coldaisle.config.steering import Variant
 
 ChipCelsius = Annotated[float, Field(ge=40, le=125)]
 
@@ -36,6 +37,21 @@ class Pool(Section):
     """A request's mean time per output token."""
     violation_budget: Annotated[float, Field(gt=0, le=0.5)] = 0.005
     """The share of requests that may miss the objective."""
+    phase: Literal["both", "prefill", "decode"] = "both"
+    """Where serving is disaggregated, the half that this pool does."""
+
+    router: str | None = None
+    """A key of `[routers]`. Without one, the pool is steered by its clocks alone."""
+    peak_instances: Annotated[int, Field(ge=1)] | None = None
+    """How many instances carry the peak at full speed. Unless a keeper is proven to guard the
+    router, no fewer are left in service. All of them by default."""
+    peak_concurrency: Annotated[int, Field(ge=1)] | None = None
+    """How many requests an instance holds at the peak. Unless a keeper is proven to guard the
+    router, no lower limit is set. No limit by default."""
+    variants: tuple[Variant, ...] = ()
+    """Faster forms of the model, for emergencies."""
+    min_quality: Fraction = 1.0
+    """No variant of lower quality is ever used."""
     model: PoolModel = PoolModel()
 
 
@@ -67,6 +83,8 @@ class ServerGroup(Section):
     pool: str | None = None
     metrics: tuple[str, ...] = ()
     """One URL for each serving instance. They split the server's GPUs evenly, in index order."""
+    job: str | None = None
+    """Servers that name the same job work in lockstep, and are kept at one speed."""
     max_slowdown: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """How much work that shows no latency metrics may be slowed to save energy."""
 

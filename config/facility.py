@@ -8,8 +8,8 @@ from coldaisle.config.points import Point
 from coldaisle.config.priors import ZoneModel
 from coldaisle.config.section import AirCelsius, NonNegative, Percent, Positive, Section
 
-Lever = Literal["setpoint", "fan", "clock", "cap"]
-ALL_LEVERS: tuple[Lever, ...] = ("setpoint", "fan", "clock", "cap")
+Lever = Literal["setpoint", "fan", "clock", "cap", "route", "batch", "variant"]
+ALL_LEVERS: tuple[Lever, ...] = ("setpoint", "fan", "clock", "cap", "route", "batch", "variant")
 
 
 class Zone(Section):
@@ -45,6 +45,8 @@ class Zone(Section):
     """The BMS's permission. Unless it reads yes, the zone is handed back."""
     leak: Point | None = None
     fire: Point | None = None
+    cooling_limit: Point | None = None
+    """The heat that the cooling can remove now, where the BMS signals it."""
     model: ZoneModel = ZoneModel()
 
 

@@ -63,6 +63,9 @@ class Layout:
         for i, instance in enumerate(self.instances):
             self.gpu_instance[instance.slots] = i
         self.instance_pool = _indices(self.pools, (groups[i.server].pool for i in self.instances))
+        self.instance_first_gpu = np.array([i.slots.start for i in self.instances], np.int64)
+        jobs = dict.fromkeys(group.job for group in groups if group.job)
+        self.gpu_job = _indices(jobs, (group.job for group in groups))[self.gpu_server]
         self._gpu_type = _indices(site.gpu_types, (g.gpu_type for g in groups))[self.gpu_server]
         self.gpu_min_w = self.per_gpu(lambda gpu: gpu.min_power_w)
         self.gpu_max_w = self.per_gpu(lambda gpu: gpu.max_power_w)
@@ -76,6 +79,13 @@ class Layout:
         self.gpu_memory_limit_c = self.per_gpu(lambda gpu: gpu.memory_limit_c)
         self.gpu_cap_enabled = self._enabled("cap")
         self.gpu_clock_enabled = self._enabled("clock")
+        routed = np.array([pool.router is not None for pool in site.pools.values()], bool)
+        routed = routed[self.instance_pool]
+        self.instance_route_enabled = routed & self._enabled("route")[self.instance_first_gpu]
+        self.instance_batch_enabled = routed & self._enabled("batch")[self.instance_first_gpu]
+        # A switch needs a drain, and so the router.
+        switchable = self._enabled("variant")[self.instance_first_gpu]
+        self.instance_variant_enabled = self.instance_route_enabled & switchable
 
         budgets = site.budgets.values()
         self.budget_limit_w = np.array([budget.limit_kw * 1e3 for budget in budgets], float)

@@ -10,6 +10,7 @@ from coldaisle.config.facility import ALL_LEVERS, Budget, Building, CoolingUnit,
 from coldaisle.config.http import HttpAccess
 from coldaisle.config.points import BacnetClient, Device
 from coldaisle.config.section import NonNegative, Positive, Section
+from coldaisle.config.steering import Router
 
 
 class Control(Section):
@@ -71,5 +72,6 @@ class Site(Section):
     units: dict[str, CoolingUnit] = Field(default_factory=dict)
     budgets: dict[str, Budget] = Field(default_factory=dict)
     gpu_types: dict[str, GpuType] = Field(default_factory=dict)
+    routers: dict[str, Router] = Field(default_factory=dict)
     pools: dict[str, Pool] = Field(default_factory=dict)
     servers: tuple[ServerGroup, ...] = ()

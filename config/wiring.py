@@ -19,6 +19,7 @@ class Role(StrEnum):
     ENABLE = "enable"
     LEAK = "leak"
     FIRE = "fire"
+    COOLING_LIMIT = "cooling_limit"
     # Owned by a cooling unit.
     SUPPLY = "supply"
     RETURN = "return"
@@ -81,6 +82,7 @@ def _sensor_slots(site: Site) -> Iterator[tuple[str, Role, int, Point | None]]:
         yield f"zones.{name}.enable", Role.ENABLE, z, zone.enable
         yield f"zones.{name}.leak", Role.LEAK, z, zone.leak
         yield f"zones.{name}.fire", Role.FIRE, z, zone.fire
+        yield f"zones.{name}.cooling_limit", Role.COOLING_LIMIT, z, zone.cooling_limit
     for u, (name, unit) in enumerate(site.units.items()):
         yield f"units.{name}.supply_air", Role.SUPPLY, u, unit.supply_air
         yield f"units.{name}.return_air", Role.RETURN, u, unit.return_air

@@ -1,10 +1,12 @@
 """What the controller and the operator ask for. Only the interlock turns it into writes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal
+from typing import Literal, Self
 
-from coldaisle.config.arrays import Codes, Floats
+import numpy as np
+
+from coldaisle.config.arrays import Codes, Floats, missing
 
 
 class Why(IntEnum):
@@ -36,6 +38,43 @@ WHY_TEXT = {
 }
 
 
+class SteerWhy(IntEnum):
+    """What decided an instance's weight and variant."""
+
+    EVEN = 0
+    RESTING = 1
+    THERMAL = 2
+    POWER = 3
+    AIRFLOW = 4
+    DRAINING = 5
+    VARIANT = 6
+
+
+STEER_WHY_TEXT = {
+    SteerWhy.EVEN: "its full share of requests",
+    SteerWhy.RESTING: "rested: fewer instances carry this load on less power",
+    SteerWhy.THERMAL: "fewer requests: it is near its throttle point",
+    SteerWhy.POWER: "fewer requests: its power is limited",
+    SteerWhy.AIRFLOW: "fewer requests: its zone is short of cooling",
+    SteerWhy.DRAINING: "drained, to switch variant",
+    SteerWhy.VARIANT: "on a faster variant: the usual model cannot keep up",
+}
+
+
+@dataclass(frozen=True)
+class Steering:
+    """For each instance, in the units of `SteeringReadings`. NaN leaves a value where it is."""
+
+    weight: Floats
+    concurrency: Floats
+    variant: Floats
+    why: Codes
+
+    @classmethod
+    def none(cls, count: int = 0) -> Self:
+        return cls(missing(count), missing(count), missing(count), np.zeros(count, np.uint8))
+
+
 @dataclass(frozen=True)
 class Proposal:
     """Untrusted: any value may be NaN, infinite or out of range."""
@@ -50,6 +89,17 @@ class Proposal:
     why: Codes
     hand_back: bool = False
     """The controller no longer trusts its own model, and asks to let go of everything."""
+    steering: Steering = field(default_factory=Steering.none)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """An operator's limit, which stands until it is lifted."""
+
+    key: str
+    """Such as "budgets.row-1" for power, or "zones.a" for the heat that cooling can remove."""
+    watts: float
+    """Infinite lifts it."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +108,7 @@ class Orders:
 
     clear_trips: tuple[str, ...] = ()
     """Trip names, or "*" for all."""
+    limits: tuple[Limit, ...] = ()
 
 
 @dataclass(frozen=True)

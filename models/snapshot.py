@@ -4,7 +4,7 @@ Missing is NaN: never 0, never cold. A driver repeats its last good value with a
 screening decides when that is too old. An age is infinite until the first reading.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Self
 
@@ -178,6 +178,48 @@ class ServingReadings:
 
 
 @dataclass(frozen=True)
+class SteeringReadings:
+    """Each instance's settings in its router and its engine, read back."""
+
+    age_s: Floats
+    quality: Codes
+    weight: Floats
+    """As a share of the weight that was found: 1 as found, 0 for no new requests."""
+    concurrency: Floats
+    """The limit on requests at once. Infinite for none."""
+    holder: Codes
+    """OTHER also for a server that an operator has drained, or that the router sees as down."""
+    kept: Floats
+    """1 while a keeper beside the router is proven to undo our settings if we go quiet."""
+    sessions: Floats
+    """Requests that the router has sent it and not yet seen finish."""
+    queued: Floats
+    """Requests waiting in the router: its own, and an even part of its pool's."""
+    queue_s: Floats
+    """How long the pool's recent requests waited in the router, on average."""
+    variant: Floats
+    """0 for the usual model, then the pool's variants in order."""
+    switching: Floats
+    """1 between variants, when it can serve nothing."""
+
+    @classmethod
+    def blank(cls, count: int = 0) -> Self:
+        return cls(
+            age_s=_never(count),
+            quality=_codes(count, Quality.MISSING),
+            weight=missing(count),
+            concurrency=missing(count),
+            holder=_codes(count, Holder.NOBODY),
+            kept=missing(count),
+            sessions=missing(count),
+            queued=missing(count),
+            queue_s=missing(count),
+            variant=missing(count),
+            switching=missing(count),
+        )
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """Its arrays are never changed once it has been handed to the loop."""
 
@@ -187,6 +229,7 @@ class Snapshot:
     sensors: SensorReadings
     actuators: ActuatorReadings
     serving: ServingReadings
+    steering: SteeringReadings = field(default_factory=SteeringReadings.blank)
 
     @classmethod
     def blank(cls, layout: Layout, time_s: float) -> Self:
@@ -196,4 +239,5 @@ class Snapshot:
             SensorReadings.blank(len(layout.sensors)),
             ActuatorReadings.blank(len(layout.actuators)),
             ServingReadings.blank(len(layout.instances)),
+            SteeringReadings.blank(len(layout.instances)),
         )

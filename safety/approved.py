@@ -1,8 +1,11 @@
 """The only thing that a writer accepts."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
-from coldaisle.config.arrays import Bools, Codes, Floats
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Codes, Floats, missing
 from coldaisle.models.commands import Event
 
 
@@ -11,6 +14,23 @@ class Seal:
 
 
 _SEAL = Seal()
+
+
+@dataclass(frozen=True)
+class SteeringWrites:
+    """For each instance, the whole of what should be in force. NaN is as it was found."""
+
+    weight: Floats
+    concurrency: Floats
+    variant: Floats
+    release: Bools
+    """Hand it back now."""
+    verdict: Codes
+
+    @classmethod
+    def none(cls, count: int = 0) -> Self:
+        nothing = np.zeros(count, np.uint8)
+        return cls(missing(count), missing(count), missing(count), nothing > 0, nothing)
 
 
 @dataclass(frozen=True)
@@ -41,6 +61,7 @@ class Approved:
     gpu_verdict: Codes
     """What the interlock did to each proposed value; see `Verdict`."""
     events: tuple[Event, ...]
+    steering: SteeringWrites = field(default_factory=SteeringWrites.none)
 
     def __post_init__(self) -> None:
         if self.seal is not _SEAL:

@@ -51,6 +51,7 @@ _PLAUSIBLE = {
     Role.COOLING_POWER: _POWER_W,
     Role.BUDGET_POWER: _POWER_W,
     Role.BUDGET_LIMIT: (1.0, 2e9, _INF),
+    Role.COOLING_LIMIT: (0.0, 2e9, _INF),
 }
 _NEVER_STILL = Role.INLET, Role.SUPPLY, Role.RETURN, Role.BUDGET_POWER
 _SETTING_RANGE = {"setpoint": (1.0, 70.0), "fan": (0.0, 110.0)}

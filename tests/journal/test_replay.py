@@ -110,7 +110,7 @@ def test_a_reload_starts_a_segment_with_its_own_site(tmp_path):
     steps = list(read_steps(run.path))
     assert [step.follows for step in steps] == [False] + [True] * 4 + [False, False, True]
     assert steps[5].layout.site == larger.site and steps[0].layout.site == run.site
-    assert steps[5].recorded["orders"] == {"clear_trips": ("*",)}
+    assert steps[5].recorded["orders"]["clear_trips"] == ("*",)
     assert [len(s.gpus.uuid) - layout.gpu_count for layout, s in read_snapshots(run.path)] == [
         0
     ] * 8
