@@ -16,7 +16,7 @@ import numpy as np
 
 from coldaisle.config.layout import Layout
 from coldaisle.controller.groups import Groups
-from coldaisle.controller.plan import STEPS_S, Plan, PlanRequest, Range
+from coldaisle.controller.plan import STARTS_S, STEPS_S, Plan, PlanRequest, Range
 from coldaisle.controller.program import Program, Solution
 from coldaisle.models.commands import Why
 from coldaisle.models.room import soft_max
@@ -33,6 +33,7 @@ _AIR_SHORTAGE_PER_PERCENT = 0.5
 _SETPOINT_MOVE_PER_K = 0.03
 _FAN_MOVE_PER_SHARE = 0.3
 
+_IMMINENT_S = 240.0
 _MAX_ITERATIONS = 200
 # A dual below this is the interior-point method's residue, not a limit that binds.
 _BINDING_PRICE = 1e-3
@@ -54,10 +55,10 @@ class Planner:
         if not solution.solved:
             return Plan.failed(request.time_s, solution.status, solve_ms)
         values = solution.values
-        # The thermal limit is left to the allocator, which sees each GPU.
-        short_of_cooling = np.append(
-            solution.prices["inlet_limit"].max(axis=1) > _BINDING_PRICE, False
-        )
+        # GPU heat and budgets are left to the allocator, which sees each GPU. A far-off shortage
+        # of cooling rests on a trend, which may well turn: it is no reason to slow work now.
+        imminent = solution.prices["inlet_limit"][:, STARTS_S < _IMMINENT_S]
+        short_of_cooling = np.append(imminent.max(axis=1) > _BINDING_PRICE, False)
         slowed = values["latency_excess"][:, 0] > 0.005
         return Plan(
             time_s=request.time_s,

@@ -17,8 +17,8 @@ _PRIOR_REQUESTS, _PRIOR_PROMPT_TOKENS, _PRIOR_OUTPUT_TOKENS = 5.0, 1000.0, 200.0
 
 # Rows of the stacked counters.
 _TIME, _STARTED, _PROMPT, _OUTPUT, _TTFT_LOW, _TTFT_UP = range(6)
-_TPOT_COUNT, _TPOT_LOW, _TPOT_UP, _TPOT_SUM = range(6, 10)
-_ROWS = 10
+_TPOT_COUNT, _TPOT_LOW, _TPOT_UP = range(6, 9)
+_ROWS = 9
 
 
 def _growth(old: Floats, new: Floats) -> tuple[Floats, Floats]:
@@ -64,8 +64,6 @@ class Served:
     requests: Floats
     prompt_tokens: Floats
     output_tokens: Floats
-    tpot_count: Floats
-    tpot_sum_s: Floats
     pool_requests: Floats
     pool_misses: Floats
 
@@ -94,7 +92,7 @@ class Tally:
         now = (
             *(time_s - serving.age_s, ttft.count, serving.prompt_tokens, serving.output_tokens),
             *(ttft.over_lower, ttft.over_upper),
-            *(tpot.count, tpot.over_lower, tpot.over_upper, tpot.sum_s),
+            *(tpot.count, tpot.over_lower, tpot.over_upper),
         )
         change, counters = _growth(state.counters, np.array(now))
         by_pool = np.array([group_sum(row, self._pool, self._pools) for row in change])
@@ -111,8 +109,6 @@ class Tally:
             requests=change[_STARTED],
             prompt_tokens=change[_PROMPT],
             output_tokens=change[_OUTPUT],
-            tpot_count=change[_TPOT_COUNT],
-            tpot_sum_s=change[_TPOT_SUM],
             pool_requests=by_pool[_STARTED],
             pool_misses=late_first + late_rest * per_request,
         )

@@ -39,13 +39,12 @@ class Engine(_PerInstance):
         """For each instance, as the site file gives it."""
         models = [pool.model for pool in layout.site.pools.values()]
         pool = layout.instance_pool
-        first_gpu = np.array([instance.slots.start for instance in layout.instances], np.int64)
         return cls(
             np.array([m.prefill_ms_per_token / 1e3 for m in models])[pool],
             np.array([m.decode_ms / 1e3 for m in models])[pool],
             np.array([m.decode_ms_per_request / 1e3 for m in models])[pool],
             np.array([m.decode_slowdown_at_knee for m in models])[pool],
-            layout.per_gpu(lambda gpu: gpu.model.knee_clock)[first_gpu],
+            layout.per_gpu(lambda gpu: gpu.model.knee_clock)[layout.instance_first_gpu],
         )
 
 

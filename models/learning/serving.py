@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, fill, group_mean, group_min, spread
+from coldaisle.config.arrays import Bools, Floats, fill, group_min, group_sum, spread
 from coldaisle.config.layout import Layout
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.demand import Served
@@ -14,12 +14,12 @@ from coldaisle.models.power import PowerCurve, work_share
 from coldaisle.models.snapshot import Snapshot
 
 _MIN_REQUESTS = 5
-# The model's own error, and one request's scatter, as shares of the mean time per token.
-_LATENCY_ERROR, _REQUEST_SCATTER = 0.015, 0.12
+# The model's own error, and that of a batch known only from a gauge that counts requests.
+_LATENCY_ERROR, _GAUGE_SCATTER = 0.02, 0.3
 _POWER_ERROR = 0.02
 # Doubt is judged a little under the present clock, since that is where the next move may go.
 _LOOK_BELOW = 0.1
-_WRONG_MISFIT, _RIGHT_MISFIT = 4.0, 2.0
+_WRONG_MISFIT, _RIGHT_MISFIT = 3.0, 1.5
 
 # Rows of the window's sums.
 _STEPS, _PERIOD, _NEARNESS, _CLOCK, _POWER, _BATCH, _BUSY = range(7)
@@ -43,8 +43,9 @@ class ServingLearner:
     def __init__(self, layout: Layout, prior: Beliefs) -> None:
         self._layout, self._prior = layout, prior
         names = [instance.name for instance in layout.instances]
-        first_gpu = np.array([instance.slots.start for instance in layout.instances], np.int64)
-        engine, self._curve = prior.engine, prior.curve.take(first_gpu)
+        engine, self._curve = prior.engine, prior.curve.take(layout.instance_first_gpu)
+
+        self._full_w = group_sum(layout.gpu_max_w, layout.gpu_instance, len(names))
 
         def logged(name: str, value: Floats, sd: float) -> Parameter:
             return Parameter(f"log_{name}", np.log(np.maximum(value, 1e-6)), sd, 0.2, np.log(20))
@@ -87,7 +88,7 @@ class ServingLearner:
         idle = spread(batch, instance) == 0
         clock = np.where(idle, gpus.ceiling_mhz, gpus.clock_mhz)
         clock = np.minimum(fill(clock, layout.gpu_max_mhz) / layout.gpu_max_mhz, 1)
-        power = group_mean(gpus.power_w / layout.gpu_max_w, instance, count)
+        power = group_sum(gpus.power_w, instance, count) / self._full_w
         clock = np.maximum(group_min(clock, instance, count), self._curve.knee_clock) + 0 * power
         nearness = knee_nearness(clock, self._curve.knee_clock)
         sample = (np.ones(count), 1 / clock, nearness, clock, power, batch, batch > 0)
@@ -97,32 +98,23 @@ class ServingLearner:
         """`usable` is false for an instance that is not running the model that it usually does."""
         window, self._window = self._window, np.zeros_like(self._window)
         mean = window / np.where(usable & (window[_STEPS] > 0), window[_STEPS], np.nan)
-        watched_s = np.where(served.tpot_count >= _MIN_REQUESTS, served.span_s, np.nan)
-        prompt_rate, output_rate = (
-            served.prompt_tokens / watched_s,
-            served.output_tokens / watched_s,
-        )
-        tpot_s = served.tpot_sum_s / np.maximum(served.tpot_count, 1) + 0 * watched_s
-        batch = output_rate * tpot_s
-
-        predicted_s, gradient = self._tpot_s(
-            tpot_s, batch, prompt_rate, mean[_PERIOD], mean[_NEARNESS]
-        )
-        scatter = _REQUEST_SCATTER / np.sqrt(np.maximum(served.requests, 1))
-        error = np.log(np.maximum(tpot_s, 1e-6) / predicted_s)
-        self.latency.observe(span_s, error, gradient, np.hypot(_LATENCY_ERROR, scatter))
+        watched_s = np.where(served.requests >= _MIN_REQUESTS, served.span_s, np.nan)
+        # Time is accounted for exactly only while the engine never rests.
+        batch = np.where(mean[_BUSY] == 1, mean[_BATCH], np.nan)
+        work = (served.prompt_tokens / watched_s, served.output_tokens / watched_s, batch)
+        parts = self._time_spent(*work, mean[_PERIOD], mean[_NEARNESS])
+        spent = parts[:3].sum(axis=0) + 1e-9
+        noise = np.hypot(_LATENCY_ERROR, _GAUGE_SCATTER / np.sqrt(window[_BATCH] + 1))
+        self.latency.observe(span_s, -np.log(spent), (parts / spent).T, noise)
         misfit = self.latency.state.misfit
         self.wrong = misfit > np.where(self.wrong, _RIGHT_MISFIT, _WRONG_MISFIT)
+        self._learn_power(span_s, mean, parts[0] / spent)
 
         knee = self._curve.knee_clock
         lower = np.maximum(mean[_CLOCK] - _LOOK_BELOW, knee)
-        _, gradient = self._tpot_s(
-            tpot_s, batch, prompt_rate, 1 / lower, knee_nearness(lower, knee)
-        )
-        self._doubt = fill(self.latency.sd_along(gradient) * np.maximum(misfit, 1), self._doubt)
-
-        prefill = np.exp(self.latency.state.mean[:, 0]) * prompt_rate * mean[_PERIOD]
-        self._learn_power(span_s, mean, np.minimum(prefill, 1))
+        parts = self._time_spent(*work, 1 / lower, knee_nearness(lower, knee))
+        sd = self.latency.sd_along((parts / (parts[:3].sum(axis=0) + 1e-9)).T)
+        self._doubt = fill(sd * np.maximum(misfit, 1), self._doubt)
 
     def apply(self, beliefs: Beliefs) -> Beliefs:
         """Latency is taken one deviation on the slow side, so an untried clock is approached."""
@@ -139,25 +131,28 @@ class ServingLearner:
             decode_power=decode_power,
         )
 
-    def _tpot_s(
-        self, tpot_s: Floats, batch: Floats, prompt_rate: Floats, period: Floats, nearness: Floats
-    ) -> tuple[Floats, Floats]:
-        """One token's time, from what was done in it, and the gradient of its logarithm.
+    def _time_spent(
+        self,
+        prompt_rate: Floats,
+        output_rate: Floats,
+        batch: Floats,
+        period: Floats,
+        nearness: Floats,
+    ) -> Floats:
+        """The shares of each second that each parameter accounts for. The first three add up to 1.
 
-        TPOT = (a + b B)(1 + k nearness) + p × prompt tokens that arrived meanwhile / f
+        1 = p × prompt rate / f + (output rate / B)(a + b B)(1 + k nearness)
         """
         prefill, decode, per_request, slowdown = np.exp(self.latency.state.mean.T)
-        stretch = 1 + slowdown * nearness
-        parts = np.array(
+        stretch, steps = 1 + slowdown * nearness, output_rate / batch
+        return np.array(
             (
-                prefill * prompt_rate * tpot_s * period,
-                decode * stretch,
-                per_request * batch * stretch,
-                (decode + per_request * batch) * (stretch - 1),
+                prefill * prompt_rate * period,
+                decode * steps * stretch,
+                per_request * output_rate * stretch,
+                (decode * steps + per_request * output_rate) * (stretch - 1),
             )
         )
-        predicted_s = parts[:3].sum(axis=0)
-        return predicted_s, (parts / predicted_s).T
 
     def _learn_power(self, span_s: float, mean: Floats, prefill_share: Floats) -> None:
         full, knee_power, decode_power = self.power.state.mean.T
@@ -168,5 +163,5 @@ class ServingLearner:
         gap = 1 - work_share(nothing, mean[_BATCH], prefill_share)
         by_clock, by_work = knee_power + (1 - knee_power) * rise, 1 - (1 - decode_power) * gap
         gradient = (by_clock * by_work, full * (1 - rise) * by_work, full * by_clock * gap)
-        error = np.where(mean[_BUSY] == 1, mean[_POWER] - full * by_clock * by_work, np.nan)
+        error = mean[_POWER] - full * by_clock * by_work
         self.power.observe(span_s, error, np.array(gradient).T, nothing + _POWER_ERROR)

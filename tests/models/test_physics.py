@@ -1,0 +1,87 @@
+"""The controller's power, latency and room equations, against published figures."""
+
+import casadi as ca
+import numpy as np
+import pytest
+
+from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.reference import reference_site
+from coldaisle.models.beliefs import Beliefs
+from coldaisle.models.forecast import LoadForecast
+from coldaisle.models.latency import Mix, Objective, Pacing
+from coldaisle.models.power import PowerCurve, work_share
+
+LAYOUT = Layout(reference_site(8))
+PRIOR = Beliefs.prior(LAYOUT)
+CURVE = PowerCurve(0.42, 0.52, 0.15)
+MIX = Mix(np.array([1155.0]), np.array([211.0]))
+
+
+def test_power_by_clock_follows_the_measured_sweep():
+    clocks = np.array([1.0, 0.93, 0.78, 0.65, 0.52, 0.42, 0.2])
+    measured = [1.0, 0.87, 0.78, 0.70, 0.61, 0.52, 0.52]
+    assert CURVE.share(clocks) == pytest.approx(measured, abs=0.04)
+
+
+def test_clock_for_inverts_the_curve():
+    clocks = np.linspace(0.42, 1, 30)
+    assert CURVE.clock_for(CURVE.share(clocks)) == pytest.approx(clocks, abs=2e-3)
+    assert CURVE.clock_for(np.array([0.1, 7.0])) == pytest.approx([0.42, 1.0])
+
+
+def test_decode_power_rises_with_the_batch():
+    batch = np.array([8.0, 32, 128, 256])
+    watts = 700 * work_share(PRIOR.decode_power, batch, np.zeros(1))
+    assert watts == pytest.approx([486, 560, 669, 691], rel=0.04)
+
+
+def test_the_steady_batch_obeys_littles_law():
+    pacing = Pacing.at(PRIOR.engine, MIX, np.array([0.7]))
+    tokens_per_s = np.array([2.0 * 211])
+    batch = pacing.steady_batch(tokens_per_s)
+    assert batch == pytest.approx(tokens_per_s * pacing.tpot_s(batch))
+    assert pacing.prefill_share(batch) == pytest.approx(2.0 * 0.1155 / 0.7)
+
+
+def test_the_slowest_clock_just_keeps_the_objective():
+    grid, objective, caution = (
+        Pacing.on_grid(PRIOR.engine, MIX),
+        Objective.of(LAYOUT),
+        np.array([7.0]),
+    )
+
+    def clock(batch):
+        return grid.slowest_clock(objective, caution, np.array([batch]))
+
+    assert clock(1) == pytest.approx(0.42)
+    assert clock(500) == pytest.approx(1.0)
+    assert np.isnan(clock(np.nan))
+    strain = Pacing.at(PRIOR.engine, MIX, clock(35)).strain(objective, caution, np.array([35]))
+    assert strain == pytest.approx(1, abs=0.01)
+
+
+def test_the_room_gives_the_same_figures_to_numpy_and_casadi():
+    room, x = PRIOR.room, ca.SX.sym("x")
+    for equation in (
+        lambda t: room.cooling_power_w(5e3, t, 30.0, 0.8),
+        lambda t: room.next_supply_c(18.0, t, 5e3, 60.0),
+        room.server_growth,
+    ):
+        assert float(ca.Function("f", [x], [equation(x)])(24.0)) == pytest.approx(equation(24.0)[0])
+
+
+def test_the_supply_warms_when_the_heat_exceeds_the_capacity():
+    room = PRIOR.room
+    over_w = room.capacity_w + room.heat_capacity_j_per_k / 60
+    assert room.next_supply_c(20.0, 18.0, over_w, 60.0) == pytest.approx(21.0, abs=0.02)
+
+
+def test_the_forecast_sees_yesterdays_ramp_coming():
+    def rate(time_s):
+        return 2 + np.sin(2 * np.pi * time_s / 86_400)
+
+    forecast = LoadForecast(1)
+    for time_s in np.arange(0, 2 * 86_400 + 1, 120.0):
+        forecast.update(time_s, np.array([rate(time_s)]))
+    ahead = forecast.predict(np.array([0.0, 1800.0]))[:, 0]
+    assert ahead == pytest.approx([rate(0), rate(1800)], abs=0.02)

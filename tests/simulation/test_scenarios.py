@@ -1,0 +1,63 @@
+"""Short, small runs of each scenario. benchmarks/savings.py runs them at full size."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from coldaisle.drivers.sim.reference import reference_site
+from coldaisle.simulation.run import simulate
+from coldaisle.simulation.setup import Setup
+
+
+def compare(scenario, hours, gpus=64, seed=3):
+    setup = Setup(reference_site(gpus, scenario), scenario, seed, hours)
+    ours, static = (simulate(setup, name).totals for name in ("coldaisle", "static"))
+    assert (ours.requests, ours.over_budget_s, ours.throttle_gpu_s) == (static.requests, 0, 0)
+    assert ours.slo_violation_rate < 0.007
+    return ours, static
+
+
+def command(*flags):
+    words = [sys.executable, "-m", "coldaisle", "simulate", *flags]
+    return subprocess.run(words, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("scenario", ["day", "bad-sensors", "return-air"])
+def test_the_busiest_hour_takes_a_quarter_less_job_energy(scenario):
+    ours, static = compare(scenario, 1)
+    assert ours.job_energy_kwh < 0.75 * static.job_energy_kwh
+    assert ours.max_inlet_c < 27.5
+
+
+def test_a_hot_hall_throttles_only_static():
+    _, static = compare("hot-hall", 2)
+    assert static.throttle_gpu_s > 1000
+
+
+def test_a_run_repeats_exactly():
+    setup = Setup(reference_site(16, "bad-sensors"), "bad-sensors", 1, 0.1)
+    assert simulate(setup, "coldaisle").totals == simulate(setup, "coldaisle").totals
+
+
+def test_the_json_has_the_promised_keys():
+    result = json.loads(command("--gpus", "16", "--hours", "0.05", "--json").stdout)
+    assert (result["gpus"], result["hours"]) == (16, 0.05)
+    assert list(result["controllers"]) == ["coldaisle", "static"]
+    assert set(result["controllers"]["static"]) >= {
+        *("total_energy_kwh", "job_energy_kwh", "cooling_energy_kwh", "requests", "tokens"),
+        *("slo_violation_rate", "throttle_gpu_s", "over_budget_s", "peak_row_kw", "quality"),
+        *("max_gpu_temp_c", "setpoint_writes", "step_ms_p50", "step_ms_p99", "plan_ms_p50"),
+    }
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [("--gpus", "7"), ("--scenario", "noon"), ("--controllers", "pid"), ("--hours", "nan")],
+)
+def test_bad_flags_are_named(flags):
+    result = command(*flags)
+    assert result.returncode == 2
+    assert flags[0] in result.stderr
+    assert "Traceback" not in result.stderr
