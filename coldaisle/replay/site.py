@@ -58,6 +58,8 @@ def seat(log: Description, site: Site | None) -> Seating:
             }
         )
     )
+    if partial := [gpu.name for gpu in log.gpus if not {"temp_c", "power_w"} <= set(gpu.highest)]:
+        notes.append(f"{len(partial)} GPUs, such as {partial[0]}, have no temperature or no power")
     if not given and (idle := [s.name for s in log.series if not s.target]) and log.gpus:
         notes.append(f"{len(idle)} facility series play no part: --map gives each a role")
     return Seating(

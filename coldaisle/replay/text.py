@@ -1,6 +1,7 @@
 """The summary of a replay, for a person to read."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ def print_summary(result: _Result) -> None:
 
 def _text(words: str) -> Text:
     """Names come from logs, so neither markup nor a terminal's escape codes may act."""
+    words = words.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
     return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", words))
 
 
@@ -40,7 +42,7 @@ def _number(value: float | None, decimals: int = 0) -> str:
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[RenderableType]:
     first, *others = headings
-    columns = (Column(heading, justify="right") for heading in others)
+    columns = (Column(_text(heading), justify="right") for heading in others)
     table = Table(Column(first, overflow="fold"), *columns, box=box.SIMPLE_HEAD)
     rows = list(rows)
     for row in rows[:_MOST_ROWS]:
@@ -93,8 +95,8 @@ def _decisions(result: _Result) -> Iterator[RenderableType]:
         )
     for key, setting in result["settings"].items():
         yield _text(
-            f"{key}: {setting['lowest']:g} to {setting['highest']:g} asked for at "
-            f"{setting['steps']:,} steps; last because: {setting['last_reason']}"
+            f"{key}: {setting['lowest']:g} to {setting['highest']:g} asked for "
+            f"{setting['steps']:,} ×; last because: {setting['last_reason']}"
         )
     for event in result["events"][:_MOST_ROWS]:
         times = f" ({event['count']} times)" if event["count"] > 1 else ""

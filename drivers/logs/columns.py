@@ -12,10 +12,10 @@ from coldaisle.drivers.logs.options import ColumnMap, LogOptions
 from coldaisle.drivers.logs.table import Table
 from coldaisle.drivers.logs.vocabulary import (
     QUANTITY_UNITS,
-    UNITS,
     Meaning,
     has_gpu_columns,
     meaning_of,
+    unit_suits,
 )
 
 _HOW = "name the columns with --columns, such as timestamp,index,-,temperature.gpu,power.draw"
@@ -129,8 +129,7 @@ def _fits(meaning: Meaning, cells: pl.Series) -> bool:
     """Whether the unit and the cells bear the name out."""
     if meaning.field == "index" and not meaning.says_gpu:
         return cells.n_unique() < len(cells) or len(cells) <= 8
-    wanted = "s" if meaning.field == "time" else QUANTITY_UNITS.get(meaning.field or "")
-    return not wanted or not meaning.unit or UNITS[meaning.unit][0] == wanted
+    return unit_suits(meaning.field, meaning.unit)
 
 
 def _holds_dates(cells: pl.Series) -> bool:
@@ -177,6 +176,8 @@ def gpu_unit(
     """The unit of a GPU quantity: as stated, or the usual one if the values allow it."""
     usual = QUANTITY_UNITS[field]
     unit = unit_in(cells, comma) or stated
+    if not unit_suits(field, unit):
+        raise findings.error(f"{name!r} is in {unit}, so it is not {field}: {_HOW}")
     if unit or not usual:
         return unit if usual else None
     values = read_numbers(cells, comma)["number"]
@@ -184,7 +185,8 @@ def gpu_unit(
     if usual == "W" and high > _MOST_W:
         findings.note(f"{name!r} is read as mW, since no GPU draws {high:,.0f} W")
         return "mW"
-    if usual == "%" and high <= 1 and (values % 1 > 0).any():
+    if usual == "%" and 0 < high <= 1 and cells.str.contains(r"[.,]").any():
+        findings.note(f"{name!r} is read as a share of 1, not a percentage")
         return "ratio"
     if usual == "C" and high > _HOTTEST_C:
         raise findings.error(

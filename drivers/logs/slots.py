@@ -17,6 +17,7 @@ from coldaisle.drivers.logs.vocabulary import (
     has_gpu_columns,
     meaning_of,
     split_series,
+    unit_suits,
     without_unit,
 )
 
@@ -77,7 +78,7 @@ class Slots:
 
         if field not in QUANTITY_UNITS and not any(map(str.isalpha, without_unit(rest))):
             field = self._unnamed_field(name, unit)
-        if field not in QUANTITY_UNITS:
+        if field not in QUANTITY_UNITS or not (mapped or unit_suits(field, unit)):
             return None, 0, None
         # Of two series for one quantity, such as mean and instant power, the first is used.
         source = rest.strip(" _.") or name

@@ -149,7 +149,7 @@ def _frame_table(frame: pl.LazyFrame) -> Table:
 def _parquet(findings: Findings) -> pl.LazyFrame:
     frame = pl.scan_parquet(findings.path, glob=False).select(~cs.nested() & ~cs.binary())
     frame = frame.with_columns(
-        cs.datetime(time_zone="*").dt.epoch("us"),
+        cs.datetime(time_zone="*").dt.epoch("us") / 1e6,
         cs.duration().dt.total_microseconds() / 1e6,
         cs.boolean().cast(pl.UInt8),
     )

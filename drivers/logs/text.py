@@ -161,7 +161,7 @@ def _separator(head: pl.Series) -> tuple[str, int]:
 
 def _is_data(row: list[str]) -> bool:
     numeric = sum(bool(re.match(r"[-+]?\.?\d", cell) or _DATED.search(cell)) for cell in row)
-    return numeric >= 2
+    return numeric >= 2 or bool(re.match(r"\d.*\d:\d\d|\d{10}", row[0]))
 
 
 def _is_header(row: list[str]) -> bool:

@@ -70,7 +70,8 @@ _NAMES = {
     "time": "timestamp datetime dateandtime timestamps ts unixtime unixtimestamp epoch epochtime "
     "timeepoch timestampepoch unix tsepoch tsunix timeunix timestampunix tepoch tunix isotime "
     "timeiso timestampiso tsiso walltime sampletime recordedat createdat time times timeofday "
-    "zeit zeitstempel elapsed elapsedtime timeelapsed telapsed reltime relativetime uptime t",
+    "zeit zeitstempel elapsed elapsedtime timeelapsed telapsed reltime relativetime uptime "
+    "seconds sec t",
     "date": "date day datum",
     "index": "index idx id number num no entity entityid minornumber card",
     "uuid": "uuid pcibusid busid serial",
@@ -127,6 +128,11 @@ def unit_named(text: str) -> str | None:
     text = unicodedata.normalize("NFKC", text).replace("μ", "u").replace("oC", "C")
     text = re.sub(r"(?i)deg(rees?)?|[^!-~]|[_.?()\[\]]", "", text)
     return text if text in UNITS else _SPELLINGS.get(text.lower())
+
+
+def unit_suits(field: str | None, unit: str | None) -> bool:
+    wanted = "s" if field == "time" else QUANTITY_UNITS.get(field or "")
+    return not wanted or not unit or UNITS[unit][0] == wanted
 
 
 def without_unit(name: str) -> str:

@@ -110,6 +110,11 @@ FORMS = {
         "time,gpu0_temp_c,gpu1_temp_c,power_gpu_0,power_gpu_1",
         lambda t, *cells: ",".join(map(str, (EPOCH_S + t, *cells))),
     ),
+    "weights and biases": wide(
+        "_timestamp,system.gpu.0.temp,system.gpu.1.temp,system.gpu.0.powerWatts,"
+        "system.gpu.1.powerWatts,system.gpu.0.powerPercent",
+        lambda t, *cells: ",".join(map(str, (EPOCH_S + t, *cells, 40))),
+    ),
     "numbered columns": wide(
         "time,temp_0,temp_1,power_0 (W),power_1 (W),avg_gpu_temp",
         lambda t, *cells: ",".join(map(str, (EPOCH_S + t, *cells, 99))),
@@ -190,6 +195,17 @@ def test_bare_numbers_need_columns(tmp_path):
         read(path)
     with pytest.raises(InputError, match="5 columns, but --columns names 2"):
         read(path, columns="timestamp,power.draw")
+
+
+def test_columns_that_the_units_contradict(tmp_path):
+    with pytest.raises(InputError, match="is in W, so it is not temp_c"):
+        read(write(tmp_path, SMI), columns="timestamp,index,power.draw,temperature.gpu")
+
+
+def test_a_first_row_of_missing_values_is_not_a_header(tmp_path):
+    text = f"{smi_time(0)}, [N/A], [N/A]\n" + "".join(f"{smi_time(t)}, 55, 30 W\n" for t in (1, 2))
+    log = read(write(tmp_path, text))
+    assert (log.gpu["temp_c"].tolist(), log.why) == ([[55], [55]], {"no reading": (1, 1)})
 
 
 def test_rows_that_share_whole_seconds_need_gpus(tmp_path):
