@@ -66,6 +66,7 @@ def test_a_warm_room_uneven_load_spikes_and_gaps_name_nobody():
 def test_damage_done_while_it_was_stopped_is_found():
     bench = Bench()
     bench.exercise()
+    bench.run(1800, 550, period_s=20)
     learned, bench.estimator = bench.estimator.learned(), Estimator(bench.layout)
     bench.estimator.seed(learned)
     bench.slow[5] *= 1.7
