@@ -41,10 +41,12 @@ class Situation:
     setpoint: Range
     fan: Range
     budget_w: Floats
+    cooling_w: Floats
 
 
 def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:
     room = _able_room(now.beliefs.room, now.air)
+    room = replace(room, capacity_w=np.minimum(room.capacity_w, np.maximum(now.cooling_w, 1.0)))
     zones = _zone_outlook(layout, now, room, now.setpoint.now[groups.zone_team])
     return PlanRequest(
         time_s=now.snapshot.time_s,
