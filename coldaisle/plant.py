@@ -70,7 +70,11 @@ async def serve_plant(folder: Path, gpus: int, scenario: str, seed: int, speed: 
 
 
 def _live_site(site: Site) -> Site:
-    return site.model_copy(update={"control": _CONTROL, "state_dir": Path("state")})
+    """The simulated router has no socket, so the site file names none."""
+    unrouted = {"router": None, "variants": (), "min_quality": 1.0}
+    pools = {name: pool.model_copy(update=unrouted) for name, pool in site.pools.items()}
+    changes = {"control": _CONTROL, "state_dir": Path("state"), "routers": {}, "pools": pools}
+    return site.model_copy(update=changes)
 
 
 def _make_room(folder: Path) -> None:

@@ -6,11 +6,13 @@ import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats, missing
 from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.fleet import FOUND_WEIGHT
 from coldaisle.drivers.sim.machinery import Machinery
 from coldaisle.safety.approved import Approved
 
 _STATIC_SUPPLY_C = 18.0
 _MISSED_BEATS = 6
+_MAX_WEIGHT = 256
 
 
 class CoolingPanel:
@@ -143,3 +145,46 @@ class GpuPanel:
         else:
             self.set_caps(share_w)
             self.held, self._lease = self.cap_w < self._layout.gpu_max_w, None
+
+
+class RouterPanel:
+    """Weights, limits and variants. A keeper undoes the first two when the lease runs out."""
+
+    def __init__(self, layout: Layout, machinery: Machinery) -> None:
+        self._fleet = machinery.fleet
+        routed = [pool.router is not None for pool in layout.site.pools.values()]
+        self.routed = np.array([*routed, False])[layout.instance_pool]
+        self.held = np.zeros(len(self.routed), bool)
+        self._expires_s = np.inf
+
+    def set_weights(self, share: Floats) -> None:
+        """NaN is as found. HAProxy takes whole numbers."""
+        weight = np.where(np.isnan(share), FOUND_WEIGHT, np.rint(share * FOUND_WEIGHT))
+        self._fleet.engines["weight"] = np.minimum(np.maximum(weight, 0), _MAX_WEIGHT)
+
+    def set_limits(self, concurrency: Floats) -> None:
+        """NaN is no limit."""
+        self._fleet.engines["concurrency"] = np.fmin(np.maximum(np.rint(concurrency), 1), np.inf)
+
+    def set_variants(self, variant: Floats) -> None:
+        """NaN is the usual model."""
+        self._fleet.switch(np.where(np.isnan(variant), 0.0, variant))
+
+    def apply(self, approved: Approved, now_s: float) -> None:
+        writes = approved.steering
+        if not len(writes.weight):
+            return
+        asked = (writes.weight, writes.concurrency, writes.variant)
+        settings = np.where(self.routed & ~writes.release, asked, np.nan)
+        self.set_weights(settings[0])
+        self.set_limits(settings[1])
+        self.set_variants(settings[2])
+        self.held = ~np.isnan(settings).all(axis=0)
+        self._expires_s = now_s + approved.lease_s
+
+    def lapse(self, now_s: float) -> None:
+        if now_s >= self._expires_s:
+            self.set_weights(missing(len(self.held)))
+            self.set_limits(missing(len(self.held)))
+            self.held = (self._fleet.variant > 0) | (self._fleet.engines["switching"] > 0)
+            self._expires_s = np.inf

@@ -11,11 +11,12 @@ from numpy.typing import ArrayLike
 from coldaisle.config.arrays import Bools, Floats
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
-from coldaisle.drivers.sim.controls import CoolingPanel, GpuPanel
+from coldaisle.drivers.sim.controls import CoolingPanel, GpuPanel, RouterPanel
 from coldaisle.drivers.sim.faults import SensorFaults
+from coldaisle.drivers.sim.fleet import PoolTotals
 from coldaisle.drivers.sim.load import Load
 from coldaisle.drivers.sim.machinery import Machinery
-from coldaisle.drivers.sim.scenarios import Stage, scenario_named
+from coldaisle.drivers.sim.scenarios import Stage, Usual, scenario_named
 from coldaisle.drivers.sim.sensors import Instruments
 from coldaisle.drivers.traces import read_rates, read_trace, read_weather
 from coldaisle.models.snapshot import Snapshot
@@ -73,6 +74,9 @@ class Totals:
     max_inlet_c: float
     over_inlet_s: float
     """Seconds in which any server's inlet was above its zone's `inlet_max_c`."""
+    pools: dict[str, PoolTotals]
+    opaque_speed: float
+    """The work that GPUs with no instance did, over what they would have done at full speed."""
 
 
 class Hall:
@@ -101,47 +105,60 @@ class Hall:
             layout,
             seed,
             self.duration_s,
-            self._scenario.error,
+            tuple(self._scenario.error * time for time in self._scenario.model_times),
             read_trace(trace) if trace else None,
             read_rates(rates) if rates else None,
             read_weather(weather) if weather else None,
         )
         self.machinery, self.cooling = self._build()
         self._caps = GpuPanel(layout, self.machinery)
-        self._stage = Stage(self.machinery, self.duration_s, functools.cache(self._static_heat_w))
+        self._router = RouterPanel(layout, self.machinery)
+        luck = np.random.default_rng([seed, 6]).random()
+        self._stage = Stage(self.machinery, self.duration_s, luck, functools.cache(self._usual))
         self._disturb()
         self.machinery.warm_up()
         self._instruments = Instruments(layout, self.machinery, seed)
         self._faults = SensorFaults(layout, seed) if self._scenario.bad_sensors else None
 
     def read(self) -> Snapshot:
-        snapshot = self._instruments.read(self.time_s, self.cooling, self._caps)
+        snapshot = self._instruments.read(self.time_s, self.cooling, self._caps, self._router)
         return self._faults.corrupt(snapshot) if self._faults else snapshot
 
     def apply(self, approved: Approved) -> None:
         """Do what the live writers would. Leases and watchdogs run out unless it is repeated."""
         self.cooling.apply(approved, self.time_s)
         self._caps.apply(approved, self.time_s)
+        self._router.apply(approved, self.time_s)
 
     def force(
         self,
         setting: ArrayLike | None = None,
         cap_w: ArrayLike | None = None,
         clock_mhz: ArrayLike | None = None,
+        weight: ArrayLike | None = None,
+        concurrency: ArrayLike | None = None,
+        variant: ArrayLike | None = None,
     ) -> None:
         """Set levers directly and for good, as a baseline that bypasses the interlock does.
 
-        Each is one value, or one for each actuator or GPU; None leaves that kind alone. A NaN
-        setting stays as it is, a NaN cap is the default cap, and a NaN clock is no ceiling.
+        Each is one value, or one for each actuator, GPU or instance; None leaves that kind alone.
+        A NaN setting stays as it is, and any other NaN is as found. The last three are in the
+        units of `SteeringReadings`.
         """
         if setting is not None:
             values = np.full(len(self.layout.actuators), setting, float)
             for index in np.flatnonzero(np.isfinite(values)).tolist():
                 self.cooling.set_locally(index, values[index])
-        if cap_w is not None:
-            self._caps.set_caps(np.full(self.layout.gpu_count, cap_w, float))
-        if clock_mhz is not None:
-            self._caps.set_ceilings(np.full(self.layout.gpu_count, clock_mhz, float))
+        gpus, instances = self.layout.gpu_count, len(self.layout.instances)
+        for move, count, value in (
+            (self._caps.set_caps, gpus, cap_w),
+            (self._caps.set_ceilings, gpus, clock_mhz),
+            (self._router.set_weights, instances, weight),
+            (self._router.set_limits, instances, concurrency),
+            (self._router.set_variants, instances, variant),
+        ):
+            if value is not None:
+                move(np.full(count, value, float))
 
     def advance(self, seconds: float) -> None:
         """The physics moves in whole seconds; any fraction is carried over."""
@@ -152,6 +169,9 @@ class Hall:
             if machinery.second % _CONDITIONS_PERIOD_S == 0:
                 self.cooling.lapse(machinery.second)
                 self._caps.lapse(machinery.second)
+                self._router.lapse(machinery.second)
+                self._disturb()
+            elif self._scenario.sudden:
                 self._disturb()
 
     def truth(self) -> Truth:
@@ -178,24 +198,27 @@ class Hall:
     def totals(self) -> Totals:
         gpus, room = self.machinery.gpus, self.machinery.room
         site = room.site[0]
-        requests, missed, tokens = self.machinery.fleet.outcome(float(self.machinery.second))
+        served = self.machinery.fleet.outcome()
+        asked_s = float(gpus["opaque_asked_s"].sum())
         cooling_j = float(room.units["energy_j"].sum())
         it_j = float(self.machinery.servers["energy_j"].sum() + site["other_j"])
         return Totals(
             total_energy_kwh=(it_j + cooling_j) / _J_PER_KWH,
             job_energy_kwh=(float(gpus["energy_j"].sum()) + cooling_j) / _J_PER_KWH,
             cooling_energy_kwh=cooling_j / _J_PER_KWH,
-            requests=requests,
-            tokens=tokens,
-            slo_violation_rate=missed / max(requests, 1),
+            requests=served.requests,
+            tokens=served.tokens,
+            slo_violation_rate=served.missed / max(served.requests, 1),
             throttle_gpu_s=float(gpus["throttle_s"].sum()),
             over_budget_s=float(site["over_budget_s"]),
             peak_row_kw=float(site["peak_row_w"]) / 1e3,
             max_gpu_temp_c=float(gpus["peak_c"].max(initial=0.0)),
-            quality=1.0,  # Every engine serves its full model: there are no variants to switch to.
+            quality=served.quality,
             setpoint_writes=self.cooling.setpoint_writes,
             max_inlet_c=float(site["peak_inlet_c"]),
             over_inlet_s=float(site["over_inlet_s"]),
+            pools=dict(zip(self.layout.pools, served.pools, strict=False)),
+            opaque_speed=float(gpus["opaque_done_s"].sum()) / asked_s if asked_s else 1.0,
         )
 
     def _build(self) -> tuple[Machinery, CoolingPanel]:
@@ -207,12 +230,14 @@ class Hall:
         for disturbance in self._scenario.disturbances:
             disturbance(self._stage, max(self.machinery.second, 0))
 
-    def _static_heat_w(self, start_s: float, end_s: float) -> Floats:
+    def _usual(self, start_s: float, end_s: float) -> Usual:
         twin, _ = self._build()
         twin.warm_up()
-        heat_j = []
+        joules = []
         for until_s in (start_s, end_s):
             while twin.second < until_s:
                 twin.tick()
-            heat_j.append(twin.room.zones["heat_j"].copy())
-        return np.asarray((heat_j[1] - heat_j[0]) / (end_s - start_s))
+            joules.append((twin.room.zones["heat_j"].copy(), twin.room.budgets["energy_j"].copy()))
+        return Usual(
+            *((end - start) / (end_s - start_s) for start, end in zip(*joules, strict=True))
+        )

@@ -10,12 +10,8 @@ from coldaisle.config.arrays import Floats, Ints
 from coldaisle.config.compute import Pool
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.compiled import Table, table
-from coldaisle.drivers.sim.serving import (
-    ARRIVAL,
-    DECODE_S_PER_REQUEST,
-    PREFILL_S_PER_TOKEN,
-    Fleet,
-)
+from coldaisle.drivers.sim.fleet import Fleet, decode_pools
+from coldaisle.drivers.sim.serving import ARRIVAL, DECODE_S_PER_REQUEST, PREFILL_S_PER_TOKEN
 from coldaisle.drivers.traces import Series, Trace
 
 REFERENCE_POOL = Pool(ttft_s=2.0, tpot_s=0.1, violation_budget=0.005)
@@ -59,12 +55,14 @@ def _daylight(minutes: Ints) -> Floats:
 
 
 @functools.lru_cache(maxsize=16)
-def steady_rate(mix: Mix, pool: Pool, engines: int, scale: float = 1.0) -> float:
+def steady_rate(mix: Mix, pools: tuple[Pool, ...], engines: tuple[int, ...], scale: float) -> float:
     """Requests a second, arriving at random, at which 0.7% miss the objective at top clock.
 
+    `pools` is one pool, or a prefill pool and its decode pool, and `engines` their sizes.
     An objective that is missed at any rate is loaded as the reference objective would be.
     """
-    trial_engines = min(engines, _TRIAL_ENGINES)
+    shrink = min(_TRIAL_ENGINES / sum(engines), 1.0)
+    engine_pool = np.repeat(np.arange(len(pools)), [max(round(n * shrink), 1) for n in engines])
     rng = np.random.default_rng(0)
     count = np.clip(int(_TRIAL_TOKENS / mix.output.mean()), 1000, _TRIAL_REQUESTS)
     picks = rng.integers(len(mix.prompt), size=count)
@@ -72,29 +70,34 @@ def steady_rate(mix: Mix, pool: Pool, engines: int, scale: float = 1.0) -> float
     # The first tenth arrives before time 0, so it fills the engines and is not judged.
     beats = rng.exponential(size=len(picks)).cumsum() - len(picks) / 10
     work_s = mix.prompt.mean() * PREFILL_S_PER_TOKEN + mix.output.mean() * DECODE_S_PER_REQUEST
-    low, high = 0.0, trial_engines / float(work_s * scale)
+    low, high = 0.0, len(engine_pool) / float(work_s * scale)
     for _ in range(_BISECTIONS):
         rate = (low + high) / 2
         arrivals["time_s"] = beats / rate
-        fleet = Fleet([pool], np.zeros(trial_engines, np.int64), scale)
+        fleet = Fleet(pools, engine_pool, scale)
         fleet.expect(arrivals)
         fleet.serve(beats[-1] / rate)
-        requests, missed, _ = fleet.outcome(beats[-1] / rate)
-        low, high = (rate, high) if missed <= _STEADY_VIOLATIONS * requests else (low, rate)
-    if low == 0 and pool != REFERENCE_POOL:
-        return steady_rate(mix, REFERENCE_POOL, engines, scale)
-    return (low + high) / 2 * engines / trial_engines
+        served = fleet.outcome()
+        kept = served.missed <= _STEADY_VIOLATIONS * served.requests
+        low, high = (rate, high) if kept else (low, rate)
+    usual = tuple(REFERENCE_POOL.model_copy(update={"phase": pool.phase}) for pool in pools)
+    if low == 0 and pools != usual:
+        return steady_rate(mix, usual, engines, scale)
+    return (low + high) / 2 * sum(engines) / len(engine_pool)
 
 
 class Load:
-    """Minute 0 is the start of the run. Before and after it, the load wraps around."""
+    """Minute 0 is the start of the run. Before and after it, the load wraps around.
+
+    `scales` is how long each pool's model takes, against the reference one. It repeats.
+    """
 
     def __init__(
         self,
         layout: Layout,
         seed: int,
         duration_s: float,
-        scale: float = 1.0,
+        scales: tuple[float, ...] = (1.0,),
         trace: Trace | None = None,
         rates: Series | None = None,
         weather: Series | None = None,
@@ -123,17 +126,20 @@ class Load:
         # Instances in no pool form one more, with the reference objective.
         self.pools = [*layout.site.pools.values(), REFERENCE_POOL]
         self.engine_pool = layout.instance_pool % len(self.pools)
-        engines = np.bincount(self.engine_pool, minlength=len(self.pools))
-        self._steady = np.array(
-            [
-                steady_rate(self._mix, pool, int(count), scale) if count else 0.0
-                for pool, count in zip(self.pools, engines, strict=True)
-            ]
-        )
+        pool_scale = np.resize(scales, len(self.pools))
+        onward = decode_pools(self.pools, self.engine_pool)
+        pool_scale[list(onward.values())] = pool_scale[list(onward)]
+        self.engine_scale = pool_scale[self.engine_pool]
+        engines = np.bincount(self.engine_pool).tolist()
+        self._steady = np.zeros(len(self.pools))
+        for first in set(self.engine_pool.tolist()) - set(onward.values()):
+            route = (first, onward[first]) if first in onward else (first,)
+            pools, sizes = tuple(self.pools[p] for p in route), tuple(engines[p] for p in route)
+            self._steady[first] = steady_rate(self._mix, pools, sizes, float(pool_scale[first]))
         self._outside_c = _outside_c(weather, len(minutes))
 
     def rate(self, minute: int) -> Floats:
-        """Each pool's expected requests a second."""
+        """The requests a second that clients are expected to send to each pool."""
         return np.asarray(self._steady * self._shape[self._index(minute)])
 
     def outside_c(self, minute: int) -> float:

@@ -3,23 +3,23 @@
 import numpy as np
 
 from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.fleet import Fleet
 from coldaisle.drivers.sim.load import Load
 from coldaisle.drivers.sim.room import Room
 from coldaisle.drivers.sim.servers import build_gpus, build_servers, heat, set_pace
-from coldaisle.drivers.sim.serving import Fleet
 
 _WARM_UP_S, _WARM_UP_HASTE = 300, 20.0
 
 
 class Machinery:
-    """`error` is the ratio of its resistances, lags and serving times to the reference hall's."""
+    """`error` is the ratio of its resistances and lags to the reference hall's."""
 
     def __init__(self, layout: Layout, load: Load, seed: int, error: float) -> None:
         rng = np.random.default_rng([seed, 3])
         self.gpus = build_gpus(layout, rng, error)
         self.servers = build_servers(layout)
         self.room = Room(layout, self.servers, rng, error)
-        self.fleet = Fleet(load.pools, load.engine_pool, error)
+        self.fleet = Fleet(load.pools, load.engine_pool, load.engine_scale)
         self.second = -_WARM_UP_S
         self.fixed_outside_c: float | None = None
         self._load = load
@@ -32,10 +32,11 @@ class Machinery:
             self.tick()
         room.site["haste"] = 1.0
         for rows, totals in (
-            (self.gpus, "energy_j throttle_s peak_c"),
+            (self.gpus, "energy_j throttle_s peak_c opaque_asked_s opaque_done_s"),
             (self.servers, "energy_j"),
             (room.units, "energy_j rejected_j"),
             (room.zones, "heat_j"),
+            (room.budgets, "energy_j"),
             (room.site, "peak_row_w over_budget_s peak_inlet_c over_inlet_s other_j vented_j"),
         ):
             rows[totals.split()] = 0
@@ -57,6 +58,7 @@ class Machinery:
 
     def _begin_minute(self, minute: int) -> None:
         self.fleet.expect(self._load.arrivals(minute))
-        self.servers["opaque_busy"] = self._load.opaque_busy(minute, len(self.servers))
+        spells = self._load.opaque_busy(minute, len(self.servers))
+        self.servers["opaque_busy"] = spells | self.servers["in_job"]
         fixed_c = self.fixed_outside_c
         self.room.site["outside_c"] = self._load.outside_c(minute) if fixed_c is None else fixed_c

@@ -1,25 +1,18 @@
 """The reference hall's site file, at any size."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from coldaisle.config.errors import InputError
 from coldaisle.config.names import MAX_SERVERS
 from coldaisle.config.site import Site
-from coldaisle.drivers.sim.load import REFERENCE_POOL
 from coldaisle.drivers.sim.scenarios import Scenario, scenario_named
+from coldaisle.drivers.sim.tenants import GPU_TYPES, POOLS, ROUTER, SERVERS
 
 _ROW_SERVERS, _SERVER_KW, _UNIT_KW_PER_SERVER = 16, 8.0, 90 / 16
 _INLET_SENSORS = 3
-_H100 = {
-    "min_power_w": 200,
-    "max_power_w": 700,
-    "idle_power_w": 120,
-    "min_clock_mhz": 345,
-    "max_clock_mhz": 1980,
-    "throttle_c": 87,
-}
 _Table = dict[str, Any]
 
 
@@ -68,42 +61,54 @@ class _Points:
 
 
 def reference_site(gpus: int = 256, scenario: str = "day", ports: Ports | None = None) -> Site:
-    """Rows of up to 16 servers, each with its own zone, power budget and air handlers."""
-    if gpus % 8 or not 8 <= gpus <= 8 * MAX_SERVERS:
-        raise InputError(f"--gpus: {gpus} is not a multiple of 8 from 8 to {8 * MAX_SERVERS:,}")
+    """Rows of up to 16 servers, each with its own zone, power budget and air handlers.
+
+    `gpus` is the size that the budgets are made for, before a scenario crowds the rows.
+    """
     plan, ports, points = scenario_named(scenario), ports or Ports(), _Points()
-    count = gpus // 8
-    rows = max(math.ceil(count / _ROW_SERVERS), min(count, 2))
+    least = 8 * round(1 / min(share for _, share in plan.tenants))
+    most = 8 * int(MAX_SERVERS / plan.crowding)
+    if gpus % 8 or not least <= gpus <= most:
+        raise InputError(f"--gpus: {gpus} is not a multiple of 8 from {least} to {most:,}")
+    budgeted = gpus // 8
+    count = round(budgeted * plan.crowding)
+    rows = max(math.ceil(budgeted / _ROW_SERVERS), min(budgeted, 2))
     url, digits = f"http://127.0.0.1:{ports.http}/{{name}}", max(len(str(count)), 2)
-    zones, budgets, servers = {}, {}, []
+    tenants = _deal(dict(plan.tenants), count)
+    zones, budgets, servers, placed = {}, {}, [], 0
     units: _Table = {}
     for row in range(rows):
-        first, last = row * count // rows + 1, (row + 1) * count // rows
-        size, zone, budget = last - first + 1, f"zone-{row + 1}", f"row-{row + 1}"
+        slots = (row + 1) * budgeted // rows
+        size = slots * count // budgeted - placed
+        zone, budget = f"zone-{row + 1}", f"row-{row + 1}"
         zones[zone] = _zone(plan, points, on_modbus=row % 2 == 0)
-        budgets[budget] = {"limit_kw": size * _SERVER_KW, "power": points.meter(True)}
+        limit_kw = (slots - row * budgeted // rows) * _SERVER_KW
+        budgets[budget] = {"limit_kw": limit_kw, "power": points.meter(True)}
+        if plan.signalled_budgets:
+            budgets[budget]["limit"] = points.meter(True)
         # A standby needs a third unit: one alone cannot carry a row.
         for _ in range(3 if plan.return_air else 2):
             unit = _unit(plan, points, len(units))
             unit |= {"zone": zone, "capacity_kw": size * _UNIT_KW_PER_SERVER}
             units[f"ahu-{len(units) + 1}"] = unit
-        servers.append(
-            {
-                "names": f"gpu[{first:0{digits}}-{last:0{digits}}]",
-                "gpu_type": "h100",
-                "rest_power_w": 1800,
-                "rest_max_power_w": 2400,
-                "zone": zone,
-                "budget": budget,
-                "agent": url,
-                "pool": "chat",
-                "metrics": [f"{url}/metrics"],
-            }
-        )
+        for tenant, number in Counter(tenants[placed : placed + size]).items():
+            servers.append(
+                {
+                    "names": f"gpu[{placed + 1:0{digits}}-{placed + number:0{digits}}]",
+                    "rest_power_w": 1800,
+                    "rest_max_power_w": 2400,
+                    "zone": zone,
+                    "budget": budget,
+                    "agent": url,
+                    "metrics": [f"{url}/metrics"] if tenant in POOLS else [],
+                    **SERVERS[tenant],
+                }
+            )
+            placed += number
     return Site.model_validate(
         {
             "name": "reference-hall",
-            "control": {"period_s": 5.0},
+            "control": {"period_s": 2.0 if plan.sudden else 5.0},
             "devices": {
                 "modbus": {"protocol": "modbus-tcp", "host": "127.0.0.1", "port": ports.modbus},
                 "bacnet": {"protocol": "bacnet", "address": f"127.0.0.1:{ports.bacnet}"},
@@ -112,11 +117,18 @@ def reference_site(gpus: int = 256, scenario: str = "day", ports: Ports | None =
             "zones": zones,
             "units": units,
             "budgets": budgets,
-            "gpu_types": {"h100": _H100},
-            "pools": {"chat": REFERENCE_POOL},
+            "gpu_types": {group["gpu_type"]: GPU_TYPES[group["gpu_type"]] for group in servers},
+            "routers": {ROUTER: {}},
+            "pools": {name: POOLS[name] for name, _ in plan.tenants if name in POOLS},
             "servers": servers,
         }
     )
+
+
+def _deal(shares: dict[str, float], count: int) -> list[str]:
+    """A tenant for each server, so that any run of servers has about the same mix."""
+    turns = [((n + 0.5) / share, name) for name, share in shares.items() for n in range(count)]
+    return [name for _, name in sorted(turns)[:count]]
 
 
 def _zone(plan: Scenario, points: _Points, on_modbus: bool) -> _Table:

@@ -35,7 +35,7 @@ _ZONE = columns(
     "starved_k heat_j",
     "cooled",
 )
-_BUDGET = columns("limit_w other_w power_w", "parent is_row")
+_BUDGET = columns("rated_w limit_w other_w power_w energy_j", "parent is_row")
 _SITE = columns(
     "outside_c haste peak_row_w over_budget_s peak_inlet_c over_inlet_s other_j vented_j"
 )
@@ -89,6 +89,7 @@ class Room:
             other_w=[*(b.other_load_kw * 1e3 for b in layout.site.budgets.values()), 0.0],
             parent=[*layout.budget_parent, -1],
         )
+        self.budgets["rated_w"] = self.budgets["limit_w"]
         self.budgets["is_row"][layout.server_budget] = 1
         self.site = table(1, _SITE, haste=1.0)
 
@@ -172,6 +173,7 @@ def _meter(budgets: Table, servers: Table, sites: Table) -> None:
         _draw_from(budgets, server.budget, server.power_w)
     over = False
     for budget in budgets:
+        budget.energy_j += budget.power_w
         over |= budget.power_w > budget.limit_w
         site.peak_row_w = max(site.peak_row_w, budget.power_w * budget.is_row)
     site.over_budget_s += over

@@ -11,13 +11,33 @@ from coldaisle.config.arrays import Floats, group_sum
 from coldaisle.config.errors import InputError
 from coldaisle.drivers.sim.machinery import Machinery
 
+_FAILURE_RUN_S = 7200.0
+
+
+@dataclass(frozen=True)
+class Usual:
+    """Means over some time, under `static` and with nothing going wrong."""
+
+    zone_heat_w: Floats
+    budget_power_w: Floats
+
 
 @dataclass(frozen=True)
 class Stage:
     machinery: Machinery
     duration_s: float
-    static_heat_w: Callable[[float, float], Floats]
-    """Each zone's mean heat between two times, under `static` and with nothing going wrong."""
+    luck: float
+    """From 0 to 1, by the seed."""
+    usual: Callable[[float, float], Usual]
+
+    def failure(self, start: float, length_s: float) -> tuple[int, int]:
+        """From about this share of the run. A run under 2 h shortens it in proportion.
+
+        It begins on an odd second, so between the steps of a controller with an even period.
+        """
+        shrink = min(self.duration_s / _FAILURE_RUN_S, 1.0)
+        start_s = int(start * self.duration_s + (self.luck - 0.5) * 60 * shrink) | 1
+        return start_s, start_s + max(round(length_s * shrink), 1)
 
     def progress(self, time_s: float) -> float:
         return min(time_s / self.duration_s, 1.0)
@@ -36,10 +56,19 @@ class Scenario:
     error: float = 1.0
     """The ratio of the true resistances, lags and serving times to the usual ones."""
     bad_sensors: bool = False
-    # These two shape the reference site. Any other site is simulated as its file says.
+    model_times: tuple[float, ...] = (1.0,)
+    """How long each pool's model takes against the 70B one, in the pools' order. It repeats."""
+    sudden: bool = False
+    """Conditions change on any second, and the reference site is controlled more often."""
+    # The rest shape the reference site. Any other site is simulated as its file says.
     inlet_limits_c: tuple[float, float] | None = None
     """The aim and the trip, where the envelope allows more than class A1."""
     return_air: bool = False
+    signalled_budgets: bool = False
+    crowding: float = 1.0
+    """The ratio of servers to those that the budgets were made for."""
+    tenants: tuple[tuple[str, float], ...] = (("chat", 1.0),)
+    """Each one's share of the servers."""
 
 
 def _hot_supply(stage: Stage, time_s: float) -> None:
@@ -49,13 +78,37 @@ def _hot_supply(stage: Stage, time_s: float) -> None:
 
 def _short_cooling(share: float, length_s: float, stage: Stage, time_s: float) -> None:
     """In the middle of the run, and for no more than half of it."""
-    units = stage.machinery.room.units
     middle_s, half_s = stage.duration_s / 2, min(length_s, stage.duration_s / 2) / 2
+    _limit_cooling(stage, time_s, share, middle_s - half_s, middle_s + half_s)
+
+
+def _limit_cooling(stage: Stage, time_s: float, share: float, start_s: float, end_s: float) -> None:
+    units = stage.machinery.room.units
     units["capacity_w"] = units["rated_w"]
-    if middle_s - half_s <= time_s < middle_s + half_s:
-        heat_w = stage.static_heat_w(middle_s - half_s, middle_s + half_s)
+    if start_s <= time_s < end_s:
+        heat_w = stage.usual(start_s, end_s).zone_heat_w
         rated_w = group_sum(units["rated_w"], units["zone"], len(heat_w))[units["zone"]]
         units["capacity_w"] *= np.minimum(share * heat_w[units["zone"]] / rated_w, 1.0)
+
+
+def _fail_cooling(stage: Stage, time_s: float) -> None:
+    _limit_cooling(stage, time_s, 0.75, *stage.failure(3 / 8, 1800))
+    units = stage.machinery.room.units
+    start_s, end_s = stage.failure(4 / 5, 180)
+    if len(units) and start_s <= time_s < end_s:
+        zone = units["zone"][int(stage.luck * len(units))]
+        units["capacity_w"][units["zone"] == zone] = 0.0
+
+
+def _fail_power(stage: Stage, time_s: float) -> None:
+    budgets = stage.machinery.room.budgets[:-1]
+    start_s, end_s = stage.failure(3 / 8, 1800)
+    budgets["limit_w"] = budgets["rated_w"]
+    if start_s <= time_s < end_s:
+        cut_w = np.minimum(
+            0.75 * stage.usual(start_s, end_s).budget_power_w[:-1], budgets["rated_w"]
+        )
+        budgets["limit_w"] = np.where(budgets["is_row"], cut_w, budgets["rated_w"])
 
 
 def _rotate_standby(stage: Stage, time_s: float) -> None:
@@ -91,11 +144,20 @@ SCENARIOS = {
     "heat-wave": Scenario(
         disturbances=(functools.partial(_short_cooling, 0.85, 3 * 3600),), outside_c=45.0
     ),
+    "cooling-failure": Scenario(hours=2.0, disturbances=(_fail_cooling,), sudden=True),
+    "power-failure": Scenario(
+        hours=2.0, disturbances=(_fail_power,), sudden=True, signalled_budgets=True
+    ),
+    "oversubscribed": Scenario(hours=24.0, crowding=1.4),
     "bad-sensors": Scenario(bad_sensors=True),
     "return-air": Scenario(disturbances=(_rotate_standby,), return_air=True),
     "drift": Scenario(
         disturbances=(_clog_filters, _foul_one_gpu, _change_model), error=_DRIFT_ERROR
     ),
+    "mixed": Scenario(
+        model_times=(1.0, 0.5), tenants=(("chat", 0.5), ("assist", 0.25), ("training", 0.25))
+    ),
+    "disaggregated": Scenario(tenants=(("prefill", 9 / 16), ("decode", 7 / 16))),
 }
 
 

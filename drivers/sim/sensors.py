@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Codes, Floats, Ints
+from coldaisle.config.arrays import Bools, Codes, Floats, Ints, group_sum
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
-from coldaisle.drivers.sim.controls import CoolingPanel, GpuPanel
+from coldaisle.drivers.sim.controls import CoolingPanel, GpuPanel, RouterPanel
+from coldaisle.drivers.sim.fleet import FOUND_WEIGHT
 from coldaisle.drivers.sim.machinery import Machinery
 from coldaisle.drivers.sim.serving import TPOT_EDGES_S, TTFT_EDGES_S
 from coldaisle.models.snapshot import (
@@ -19,6 +20,7 @@ from coldaisle.models.snapshot import (
     SensorReadings,
     ServingReadings,
     Snapshot,
+    SteeringReadings,
 )
 
 THERMOMETERS = (Role.INLET, Role.DEW_POINT, Role.SUPPLY, Role.RETURN, Role.OUTSIDE)
@@ -49,10 +51,13 @@ class Instruments:
         self._inlet_server = _inlet_servers(layout, machinery.servers["recirculation_k"])
         self._probes, self._probed_s = self._true_points(), 0.0
         engines = machinery.fleet.engines
+        self._pool_size = np.bincount(engines["pool"])[engines["pool"]]
         self._ttft = _Histogram(TTFT_EDGES_S, engines["ttft_s"])
         self._tpot = _Histogram(TPOT_EDGES_S, engines["tpot_s"])
 
-    def read(self, time_s: float, cooling: CoolingPanel, caps: GpuPanel) -> Snapshot:
+    def read(
+        self, time_s: float, cooling: CoolingPanel, caps: GpuPanel, router: RouterPanel
+    ) -> Snapshot:
         count = len(cooling.value)
         actuators = ActuatorReadings(
             cooling.value.copy(),
@@ -61,7 +66,14 @@ class Instruments:
             _holder(cooling.held),
             cooling.writes_last_day.copy(),
         )
-        return Snapshot(time_s, self._gpus(caps), self._points(time_s), actuators, self._serving())
+        return Snapshot(
+            time_s,
+            self._gpus(caps),
+            self._points(time_s),
+            actuators,
+            self._serving(),
+            self._steering(router),
+        )
 
     def _gpus(self, caps: GpuPanel) -> GpuReadings:
         gpus, layout = self._machinery.gpus, self._layout
@@ -118,6 +130,10 @@ class Instruments:
         ):
             index, owner = layout.sensors_with(role)
             value[index] = by_owner[owner]
+        index, zone = layout.sensors_with(Role.COOLING_LIMIT)
+        if len(index):
+            capacity_w = units["capacity_w"] * units["running"]
+            value[index] = group_sum(capacity_w, layout.unit_zone, len(layout.zones))[zone]
         air_c = np.concatenate((self._machinery.servers["inlet_c"], room.zones["supply_c"]))
         value[layout.sensors_with(Role.INLET)[0]] = air_c[self._inlet_server]
         return value
@@ -134,6 +150,24 @@ class Instruments:
             output_tokens=engines["output_tokens"].copy(),
             ttft=self._ttft.cut(engines["ttft_buckets"], engines["ttft_sum_s"]),
             tpot=self._tpot.cut(engines["tpot_buckets"], engines["tpot_sum_s"]),
+        )
+
+    def _steering(self, router: RouterPanel) -> SteeringReadings:
+        fleet = self._machinery.fleet
+        engines, pool = fleet.engines, fleet.engines["pool"]
+        shown = np.where(router.routed, 1.0, np.nan)
+        return SteeringReadings(
+            age_s=np.where(router.routed, 0.0, np.inf),
+            quality=np.where(router.routed, np.uint8(Quality.GOOD), np.uint8(Quality.MISSING)),
+            weight=shown * engines["weight"] / FOUND_WEIGHT,
+            concurrency=shown * engines["concurrency"],
+            holder=_holder(router.held),
+            kept=shown,
+            sessions=shown * engines["connections"],
+            queued=shown * fleet.pools["queued"][pool] / self._pool_size,
+            queue_s=shown * fleet.pools["queue_s"][pool],
+            variant=shown * fleet.variant,
+            switching=shown * engines["switching"],
         )
 
 

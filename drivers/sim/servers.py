@@ -43,12 +43,13 @@ _GPU = columns(
     "decode_w_per_draw "
     # What came of it.
     "power_w clock busy sink_c core_c memory_c memory_rise_k margin_k throttling "
-    "energy_j throttle_s peak_c",
+    "energy_j throttle_s peak_c opaque_asked_s opaque_done_s",
     "server engine stopped",
 )
 _SERVER = columns(
     "rest_w rest_max_w recirculation_k inlet_c fan margin_k opaque_pace power_w heat_w energy_j",
-    "zone budget opaque_busy",
+    # A job keeps its pace in its first server, the `leader`. Any other server leads itself.
+    "zone budget in_job leader opaque_busy",
 )
 
 
@@ -85,9 +86,13 @@ def build_gpus(layout: Layout, rng: np.random.Generator, error: float) -> Table:
 
 
 def build_servers(layout: Layout) -> Table:
+    jobs = [server.group.job for server in layout.servers]
+    leaders: dict[str, int] = {}
     return table(
         len(layout.servers),
         _SERVER,
+        in_job=[bool(job) for job in jobs],
+        leader=[leaders.setdefault(job, s) if job else s for s, job in enumerate(jobs)],
         zone=layout.server_zone,
         budget=layout.server_budget,
         rest_w=layout.server_rest_w,
@@ -109,13 +114,14 @@ def set_pace(gpus: Table, servers: Table, engines: Table) -> None:
         leakage = (kelvin / _LEAKAGE_AT_K) ** 2 * math.exp(3210 / _LEAKAGE_AT_K - 3210 / kelvin)
         factor = 1 + _LEAKAGE_SHARE * (leakage - 1)
         gpu.rest_w = min(gpu.idle_w * factor, gpu.cap_w)
-        full_w = gpu.max_w * factor
-        draw = 1.0 if gpu.engine >= 0 else _OPAQUE_DRAW
-        gpu.prefill_clock, duty, gpu.prefill_w = _fit_cap(gpu, full_w * draw)
+        full_w = (
+            gpu.max_w * factor * (engines[gpu.engine].power if gpu.engine >= 0 else _OPAQUE_DRAW)
+        )
+        gpu.prefill_clock, duty, gpu.prefill_w = _fit_cap(gpu, full_w)
         gpu.prefill_slow = 1 / (gpu.prefill_clock * duty)
         if gpu.engine < 0:
-            server = servers[gpu.server]
-            server.opaque_pace = min(server.opaque_pace, 1 / gpu.prefill_slow)
+            leader = servers[servers[gpu.server].leader]
+            leader.opaque_pace = min(leader.opaque_pace, 1 / gpu.prefill_slow)
             continue
         engine = engines[gpu.engine]
         clock, duty, watts = _fit_cap(gpu, full_w * engine.decode_draw)
@@ -173,10 +179,15 @@ def heat(gpus: Table, servers: Table, engines: Table) -> None:
                 draw = engine.decode_draw_s / engine.decode_done_s
                 decode_w = min(gpu.decode_w_per_draw * draw, gpu.cap_w)
         else:
-            prefill_s *= server.opaque_pace * gpu.prefill_slow
+            done_s = prefill_s * servers[server.leader].opaque_pace
+            gpu.opaque_asked_s += prefill_s
+            gpu.opaque_done_s += done_s
+            prefill_s = done_s * gpu.prefill_slow
         gpu.busy = min(prefill_s + decode_s, 1.0)
         gpu.power_w = prefill_s * gpu.prefill_w + decode_s * decode_w + (1 - gpu.busy) * gpu.rest_w
         gpu.clock = gpu.decode_clock if decode_s > prefill_s else gpu.prefill_clock
+        if gpu.busy == 0:
+            gpu.clock = gpu.min_clock
 
         slow_k_per_w = gpu.slow_k_per_w - server.fan * _FAN_RELIEF_K / gpu.max_w
         to_air_w = (gpu.sink_c - server.inlet_c) / (slow_k_per_w * gpu.fouling)

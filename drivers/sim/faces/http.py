@@ -25,7 +25,7 @@ from coldaisle.drivers.sim.faces.live import LOOPBACK, LiveHall
 from coldaisle.drivers.sim.serving import TPOT_EDGES_S, TTFT_EDGES_S
 from coldaisle.safety.lease import Allowed
 
-_LABELS = {"engine": "0", "model_name": "simulated-70b"}
+_LABELS = {"engine": "0", "model_name": "simulated"}
 
 
 @asynccontextmanager
@@ -82,6 +82,7 @@ class _Gpus:
     def __init__(self, live: LiveHall, server: Server) -> None:
         self._live = live
         self._type = live.layout.site.gpu_types[server.group.gpu_type]
+        self._name = f"Simulated {server.group.gpu_type.upper()}"
         uuids = live.shown.gpus.uuid[server.slots].tolist()
         self._slots = {uuid: server.slots.start + i for i, uuid in enumerate(uuids)}
 
@@ -91,7 +92,7 @@ class _Gpus:
             Gpu(
                 uuid=uuid,
                 index=index,
-                name="Simulated H100",
+                name=self._name,
                 temp_c=float(shown.temp_c[slot]),
                 memory_c=float(shown.memory_c[slot]),
                 margin_k=float(shown.margin_k[slot]),

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -41,11 +42,12 @@ def test_the_reference_site_is_the_reference_hall():
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.parametrize("gpus", [8, 24, 264])
+@pytest.mark.parametrize("gpus", [32, 40, 264])
 def test_every_size_is_a_valid_site(gpus, scenario):
     site = reference_site(gpus, scenario)
     assert cross_check(site) == []
-    assert Layout(site).gpu_count == gpus
+    crowded = {32: 48, 40: 56, 264: 368} if scenario == "oversubscribed" else {}
+    assert Layout(site).gpu_count == crowded.get(gpus, gpus)
     assert sum(budget.limit_kw for budget in site.budgets.values()) == gpus
 
 
@@ -54,6 +56,8 @@ def test_every_size_is_a_valid_site(gpus, scenario):
     [
         ("--gpus", {"gpus": 0}),
         ("--gpus", {"gpus": 12}),
+        ("--gpus", {"gpus": 24, "scenario": "mixed"}),
+        ("--gpus", {"gpus": 8, "scenario": "disaggregated"}),
         ("--scenario", {"scenario": "night"}),
         ("--hours", {"hours": 0}),
         ("--hours", {"hours": float("nan")}),
@@ -208,4 +212,4 @@ def test_any_site_runs_in_any_scenario(name):
         assert_energy_is_conserved(hall, hall.duration_s)
         snapshot = hall.read()
         assert np.isfinite(snapshot.sensors.value).all() and np.isfinite(snapshot.gpus.temp_c).all()
-        assert np.isfinite(dataclasses.astuple(hall.totals())).all()
+        json.dumps(dataclasses.asdict(hall.totals()), allow_nan=False)

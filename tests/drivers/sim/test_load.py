@@ -48,7 +48,9 @@ def test_a_short_run_is_centred_on_the_days_busiest_ten_minutes():
 def test_an_objective_that_no_rate_meets_is_loaded_as_the_reference_is():
     impossible = Pool(ttft_s=2, tpot_s=0.01)
     mix = built_in_mix()
-    assert steady_rate(mix, impossible, 32) == steady_rate(mix, REFERENCE_POOL, 32)
+    assert steady_rate(mix, (impossible,), (32,), 1) == steady_rate(
+        mix, (REFERENCE_POOL,), (32,), 1
+    )
 
 
 def test_a_trace_brings_each_minutes_own_rate_and_sizes():

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.fleet import Fleet
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.drivers.sim.servers import build_gpus, build_servers, heat, set_pace
-from coldaisle.drivers.sim.serving import Fleet
 
 
 class Bench:

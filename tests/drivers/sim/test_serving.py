@@ -3,14 +3,20 @@ import pytest
 
 from coldaisle.config.compute import Pool
 from coldaisle.drivers.sim.compiled import table
+from coldaisle.drivers.sim.fleet import Fleet
 from coldaisle.drivers.sim.load import REFERENCE_POOL
-from coldaisle.drivers.sim.serving import ARRIVAL, Fleet
+from coldaisle.drivers.sim.serving import ARRIVAL
 
 
 def fleet_with(time_s, prompt, output, engines=1, pool=REFERENCE_POOL):
     fleet = Fleet([pool], np.zeros(engines, np.int64))
     fleet.expect(table(len(time_s), ARRIVAL, time_s=time_s, prompt=prompt, output=output))
     return fleet
+
+
+def verdict(fleet):
+    served = fleet.outcome()
+    return served.requests, served.missed, served.tokens
 
 
 def plain_engine(time_s, prompt, output):
@@ -44,7 +50,7 @@ def test_a_lone_request_takes_its_prefill_and_then_a_step_for_each_token():
     assert engine["ttft_sum_s"] == pytest.approx(0.5)
     assert engine["tpot_sum_s"] == pytest.approx(0.0298)
     assert (engine["prompt_tokens"], engine["output_tokens"]) == (5000, 11)
-    assert fleet.outcome(10.0) == (1, 0, 11)
+    assert verdict(fleet) == (1, 0, 11)
 
 
 @pytest.mark.parametrize("step_s", [0.37, 1.0, 200.0])
@@ -62,7 +68,7 @@ def test_it_matches_a_plain_request_by_request_run_however_time_is_cut(step_s):
         fleet.serve(until_s)
     assert fleet.engines["ttft_sum_s"][0] == pytest.approx(ttft_s.sum())
     assert fleet.engines["tpot_sum_s"][0] == pytest.approx(tpot_s.sum())
-    assert fleet.outcome(200.0) == (200, missed, output.sum())
+    assert verdict(fleet) == (200, missed, output.sum())
 
 
 def test_a_new_pace_applies_to_the_rest_of_an_iteration():
@@ -78,7 +84,7 @@ def test_a_long_prompt_is_allowed_five_times_its_prefill():
         fleet = fleet_with([0.0], 50_000, 1)
         fleet.engines["prefill_slow"] = slow
         fleet.serve(60.0)
-        assert fleet.outcome(60.0)[1] == missed
+        assert verdict(fleet)[1] == missed
 
 
 def test_requests_go_to_the_least_connected_engine_of_their_own_pool():
@@ -92,15 +98,15 @@ def test_requests_go_to_the_least_connected_engine_of_their_own_pool():
 def test_requests_in_flight_are_judged_without_disturbing_them():
     fleet = fleet_with([0.0], 100, 500)
     fleet.serve(1.0)
-    assert fleet.outcome(1.0) == (1, 0, 500)
+    assert verdict(fleet) == (1, 0, 500)
     assert fleet.engines["connections"][0] == 1
     fleet.engines["decode_slow"] = 1e6
-    assert fleet.outcome(1.0) == (1, 1, 0)
+    assert verdict(fleet) == (1, 1, 0)
 
 
 def test_a_dropped_request_is_a_violation_however_lax_the_objective():
     fleet = fleet_with(np.zeros(4000), 2048, 1, pool=Pool(ttft_s=1e6, tpot_s=1e6))
     fleet.serve(2000.0)
     served = int(300 / 0.2048) + 1
-    assert fleet.outcome(2000.0) == (4000, 4000 - served, served)
+    assert verdict(fleet) == (4000, 4000 - served, served)
     assert fleet.engines["connections"][0] == 0
