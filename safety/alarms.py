@@ -51,7 +51,7 @@ _NEWS: dict[int, tuple[_Level, str, str]] = {
     Alarm.UNATTENDED: ("warning", "heartbeat_unproven", "its heartbeat does not read as armed"),
     Alarm.DEW_POINT: ("error", "dew_point", "handed back: no allowed value clears the dew point"),
     Alarm.BUDGET_EXCEEDED: ("error", "over_budget", "the meter reads over the limit"),
-    Alarm.BUDGET_LIMITED: ("warning", "budget_limited", "the BMS signals a lower limit"),
+    Alarm.BUDGET_LIMITED: ("warning", "budget_limited", "a limit under limit_kw is in force"),
 }
 _OF_HOLDER = np.zeros(256, np.uint8)
 _OF_HOLDER[[Holder.OTHER, Holder.UNWRITABLE, Holder.REFUSED]] = (
@@ -67,11 +67,12 @@ class Alarms:
     sensors: Codes
     actuators: Codes
     budgets: Codes
+    instances: Codes
 
 
 def quiet(layout: Layout) -> Alarms:
-    counts = layout.gpu_count, len(layout.sensors), len(layout.actuators), len(layout.budgets)
-    return Alarms(*(np.zeros(count, np.uint8) for count in counts))
+    parts = layout.gpu_server, layout.sensors, layout.actuators, layout.budgets, layout.instances
+    return Alarms(*(np.zeros(len(part), np.uint8) for part in parts))
 
 
 def of_device(quality: Codes, holder: Codes) -> Codes:
@@ -90,6 +91,7 @@ def report(layout: Layout, before: Alarms, now: Alarms, events: list[Event]) -> 
         (before.sensors, now.sensors, lambda i: layout.sensors[i].key),
         (before.actuators, now.actuators, lambda i: layout.actuators[i].key),
         (before.budgets, now.budgets, lambda i: f"budgets.{layout.budgets[i]}"),
+        (before.instances, now.instances, lambda i: f"{layout.instances[i].name} in its router"),
     )
     for old, new, subject_of in subjects:
         events += (_event(subject_of(i), "", old[i], new[i]) for i in _changed(old, new))

@@ -23,31 +23,26 @@ class Room:
     """With everything else at its worst."""
 
 
+def other_load_w(layout: Layout) -> Floats:
+    """For each budget, the declared load beneath it that is not a server's."""
+    other_w = np.zeros(len(layout.budgets))
+    for node, budget in enumerate(layout.site.budgets.values()):
+        while node >= 0:
+            other_w[node] += budget.other_load_kw * 1e3
+            node = layout.budget_parent[node]
+    return other_w
+
+
 class PowerTree:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         budgets = layout.site.budgets.values()
-        other_w = np.zeros(len(budgets))
-        for node, budget in enumerate(budgets):
-            while node >= 0:
-                other_w[node] += budget.other_load_kw * 1e3
-                node = layout.budget_parent[node]
         self._servers_usual_w = layout.sum_by_budget(layout.server_rest_w)
-        self._rest_worst_w = layout.sum_by_budget(layout.server_rest_max_w) + other_w
+        self._rest_worst_w = layout.sum_by_budget(layout.server_rest_max_w) + other_load_w(layout)
         self._margin_w = 1e3 * np.array(
             [b.limit_kw * _DEFAULT_MARGIN if b.margin_kw is None else b.margin_kw for b in budgets]
         )
         self._flat_out_w = self.total(layout.gpu_max_w)
-
-    def limit_w(self, screened: Snapshot, last_w: Floats) -> Floats:
-        """A limit from the BMS stands until it is read again: silence does not lift it."""
-        sensors, budgets = self._layout.sensors_with(Role.BUDGET_LIMIT)
-        limit_w = last_w.copy()
-        signalled_w = np.minimum(
-            screened.sensors.value[sensors], self._layout.budget_limit_w[budgets]
-        )
-        limit_w[budgets] = np.where(np.isnan(signalled_w), last_w[budgets], signalled_w)
-        return limit_w
 
     def meter_w(self, screened: Snapshot) -> Floats:
         sensors, budgets = self._layout.sensors_with(Role.BUDGET_POWER)

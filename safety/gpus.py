@@ -46,6 +46,8 @@ class GpuLimits:
     """The cap that was found."""
     letting_go: Bools
     """Its cap is not wanted for any reason but a budget."""
+    held: Bools
+    """In fail-safe or a trip."""
     verdict: Codes
 
 
@@ -115,7 +117,7 @@ class GpuRules:
         cap_w = np.where(letting_go, top_w, np.maximum(cap_w, layout.gpu_min_w))
         clock_mhz = np.maximum(clock_mhz, layout.gpu_min_mhz)
         after = GpuState(cap_w, clock_mhz, hold_s, cut_s, *self._racing(state, gpus, now_s))
-        return GpuLimits(after, last_w, top_w, letting_go, verdict)
+        return GpuLimits(after, last_w, top_w, letting_go, held, verdict)
 
     def ceiling_mhz(self, state: GpuState) -> Floats:
         """Down to a step that the GPU has, and NaN for no ceiling."""

@@ -1,7 +1,7 @@
 """The interlock: the one way from a proposal to a write.
 
 It judges by screened measurements and the site file alone. The rules themselves are in `trips`,
-`zones`, `cooling`, `gpus` and `ledger`, and run in that order.
+`zones`, `cooling`, `gpus`, `ledger` and `steering`, and run in that order.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from coldaisle.config.arrays import Codes, Floats, missing
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
-from coldaisle.models.commands import Event, Orders, Proposal
+from coldaisle.models.commands import Event, Limit, Orders, Proposal
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.safety import alarms
 from coldaisle.safety.alarms import Alarm, Alarms
@@ -22,7 +22,9 @@ from coldaisle.safety.budget import TOLERANCE_W, PowerTree
 from coldaisle.safety.cooling import Cooling, CoolingState, CoolingWrites
 from coldaisle.safety.gpus import GpuLimits, GpuRules, GpuState
 from coldaisle.safety.ledger import Accounts, Ledger
+from coldaisle.safety.limits import Limits, LimitState
 from coldaisle.safety.points import Wiring, points_of
+from coldaisle.safety.steering import SteeringRules, SteeringState
 from coldaisle.safety.trips import Trips, TripState
 from coldaisle.safety.verdict import Verdict
 from coldaisle.safety.zones import GRACE_S, Stance, ZoneState, ZoneStatus, ZoneWatch
@@ -42,7 +44,8 @@ class InterlockState:
     zones: tuple[ZoneState, ...]
     cooling: CoolingState
     gpus: GpuState
-    limit_w: Floats
+    steering: SteeringState
+    limits: LimitState
     accounts: Accounts | None
     """None while every budget carries its GPUs flat out."""
     alarms: Alarms
@@ -56,6 +59,9 @@ class Interlock:
         self._zones = [ZoneWatch(layout, wiring, zone) for zone in range(len(layout.zones))]
         self._cooling = Cooling(layout, wiring)
         self._gpus = GpuRules(layout)
+        self._steering = SteeringRules(layout)
+        self._steered = layout.instance_route_enabled | layout.instance_batch_enabled
+        self._limits = Limits(layout)
         self._tree = PowerTree(layout)
         self._ledger = Ledger(layout, self._tree)
         self._no_levers = ~(layout.gpu_cap_enabled | layout.gpu_clock_enabled)
@@ -68,7 +74,8 @@ class Interlock:
             zones=(ZoneState(),) * len(layout.zones),
             cooling=self._cooling.start(),
             gpus=self._gpus.start(),
-            limit_w=layout.budget_limit_w,
+            steering=self._steering.start(),
+            limits=self._limits.start(),
             accounts=None,
             alarms=alarms.quiet(layout),
         )
@@ -82,9 +89,28 @@ class Interlock:
         """Latch these again after a restart. A name that this site no longer has is dropped."""
         self.state = replace(self.state, trips=self._trips.restore(self.state.trips, names))
 
-    def available_w(self, screened: Snapshot) -> Floats:
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        """The operators' limits that stand."""
+        return self._limits.ordered(self.state.limits)
+
+    def restore_limits(self, limits: Iterable[Limit]) -> None:
+        """Set these again after a restart. A key that this site no longer has is dropped."""
+        self.state = replace(self.state, limits=self._limits.order(self.state.limits, limits))
+
+    def limit_w(self, screened: Snapshot, orders: Orders = _NO_ORDERS) -> Floats:
+        """Each budget's limit, as `review` will apply it. Changes nothing."""
+        limits = self._limits.update(self.state.limits, screened, orders.limits)
+        return self._limits.in_force_w(limits)[0]
+
+    def cooling_limit_w(self, screened: Snapshot, orders: Orders = _NO_ORDERS) -> Floats:
+        """The heat that each zone's cooling can remove; infinite for no limit. Changes nothing."""
+        limits = self._limits.update(self.state.limits, screened, orders.limits)
+        return self._limits.in_force_w(limits)[1]
+
+    def available_w(self, screened: Snapshot, orders: Orders = _NO_ORDERS) -> Floats:
         """For each budget, the watts that all the GPUs beneath it may share. Changes nothing."""
-        limit_w = self._tree.limit_w(screened, self.state.limit_w)
+        limit_w = self.limit_w(screened, orders)
         return self._tree.room(screened, limit_w, self._tree.meter_w(screened)).now_w
 
     def review(
@@ -111,7 +137,9 @@ class Interlock:
         proposed = _numbers(proposal.cap_w, count), _numbers(proposal.clock_mhz, count)
         imposed = self._imposed(zones, hand_back)
         limits = self._gpus.limit(state.gpus, screened.gpus, proposed, imposed, now_s, dt_s)
-        limit_w, meter_w = self._tree.limit_w(screened, state.limit_w), self._tree.meter_w(screened)
+        in_force = self._limits.update(state.limits, screened, orders.limits)
+        events += map(self._limits.answer, orders.limits)
+        limit_w, meter_w = self._limits.in_force_w(in_force)[0], self._tree.meter_w(screened)
         gpus, share_w, accounts = limits.state, layout.gpu_max_w, None
         if not self._tree.is_slack(limit_w, meter_w):
             gpus, share_w, accounts = self._fit_budgets(screened, limits, limit_w, meter_w)
@@ -120,6 +148,15 @@ class Interlock:
         ceiling_mhz = self._gpus.ceiling_mhz(gpus)
         released = self._no_levers | (imposed >= Verdict.NOT_PERMITTED)
         limits.verdict[self._no_levers] = Verdict.DISABLED
+
+        asked = proposal.steering
+        steering, steering_writes = self._steering.review(
+            state.steering,
+            screened,
+            (asked.weight, asked.concurrency, asked.variant),
+            imposed,
+            limits.held,
+        )
 
         started_s = state.started_s if state.sequence else now_s
         standing = self._alarms(screened, gpus, writes, limit_w, meter_w)
@@ -134,7 +171,8 @@ class Interlock:
             zones=tuple(after for after, _ in watched),
             cooling=cooling,
             gpus=gpus,
-            limit_w=limit_w,
+            steering=steering,
+            limits=in_force,
             accounts=accounts,
             alarms=standing,
         )
@@ -153,6 +191,7 @@ class Interlock:
             setting_verdict=writes.verdict,
             gpu_verdict=limits.verdict,
             events=tuple(events),
+            steering=steering_writes,
         )
 
     def _imposed(self, zones: list[ZoneStatus], hand_back: bool) -> Codes:
@@ -210,7 +249,11 @@ class Interlock:
 
         budgets = (limit_w < layout.budget_limit_w) * np.uint8(Alarm.BUDGET_LIMITED)
         budgets[meter_w > limit_w] = Alarm.BUDGET_EXCEEDED
-        return Alarms(gpus, sensors, actuators, budgets)
+        instances = self.state.alarms.instances
+        if self._steered.any():
+            router = screened.steering
+            instances = alarms.of_device(router.quality, router.holder) * self._steered
+        return Alarms(gpus, sensors, actuators, budgets, instances)
 
 
 def _numbers(values: object, count: int) -> Floats:

@@ -21,6 +21,7 @@ from coldaisle.models.snapshot import (
     SensorReadings,
     ServingReadings,
     Snapshot,
+    SteeringReadings,
 )
 from coldaisle.safety.plausibility import History, Rules, judge
 
@@ -54,6 +55,17 @@ _PLAUSIBLE = {
     Role.COOLING_LIMIT: (0.0, 2e9, _INF),
 }
 _NEVER_STILL = Role.INLET, Role.SUPPLY, Role.RETURN, Role.BUDGET_POWER
+# Only the first may be infinite.
+_STEERING_FIELDS = (
+    "concurrency",
+    "weight",
+    "kept",
+    "sessions",
+    "queued",
+    "queue_s",
+    "variant",
+    "switching",
+)
 _SETTING_RANGE = {"setpoint": (1.0, 70.0), "fan": (0.0, 110.0)}
 
 
@@ -112,6 +124,11 @@ class Screen:
         )
         self._actuator_gate = np.array([gate.get(_table(a.key), -1) for a in layout.actuators], int)
 
+        pools = layout.site.pools.values()
+        self._routed = any(pool.router for pool in pools)
+        self._unread = SteeringReadings.blank(len(layout.instances))
+        self._variants = np.array([len(pool.variants) for pool in pools])[layout.instance_pool]
+
         count = layout.gpu_count
         self.state = ScreenState(
             GpuMemory(
@@ -142,7 +159,8 @@ class Screen:
             offline = np.append(~online, False)
             sensors = _disown(sensors, offline[self._sensor_gate])
             actuators = _disown(actuators, offline[self._actuator_gate])
-        return Snapshot(now_s, gpus, sensors, actuators, self._serving(snapshot.serving))
+        serving, steering = self._serving(snapshot.serving), self._steering(snapshot.steering)
+        return Snapshot(now_s, gpus, sensors, actuators, serving, steering)
 
     def _gpus(self, gpus: GpuReadings, now_s: float) -> tuple[GpuReadings, GpuMemory]:
         memory = self.state.gpus
@@ -225,6 +243,21 @@ class Screen:
         )
         running, waiting, prompt, output = np.where(quality, np.nan, values)
         return ServingReadings(serving.age_s, quality, running, waiting, prompt, output, ttft, tpot)
+
+    def _steering(self, steering: SteeringReadings) -> SteeringReadings:
+        if not (self._routed and len(steering.age_s)):
+            return self._unread
+        values = np.array([getattr(steering, name) for name in _STEERING_FIELDS], float)
+        variant = steering.variant
+        wild = (values < 0).any(0) | (values[1:] == _INF).any(0)
+        wild |= (variant > self._variants) | (variant > np.floor(variant))
+        present = ~np.isnan(steering.weight)
+        recent = np.abs(steering.age_s) <= self._limits.serving_stale_after_s
+        if (present & recent & ~wild).all() and not steering.quality.any():
+            return steering
+        quality = _graded(steering.quality, present, recent, ~wild)
+        trusted = dict(zip(_STEERING_FIELDS, np.where(quality, np.nan, values), strict=True))
+        return replace(steering, quality=quality, **trusted)
 
 
 def _gpu_rules(layout: Layout) -> Rules:

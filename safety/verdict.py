@@ -25,6 +25,10 @@ class Verdict(IntEnum):
     DISABLED = 18
     NOT_PERMITTED = 19
     HANDED_BACK = 20
+    RESERVE = 21
+    LAST_IN_SERVICE = 22
+    UNDRAINED = 23
+    SWITCHING = 24
 
     @property
     def text(self) -> str:
@@ -53,4 +57,8 @@ _TEXT = {
     Verdict.DISABLED: "this lever is not enabled in the site file",
     Verdict.NOT_PERMITTED: "handed back: the BMS's enable point does not read yes",
     Verdict.HANDED_BACK: "handed back at the controller's request",
+    Verdict.RESERVE: "kept ready for the peak: no keeper is proven to guard the router",
+    Verdict.LAST_IN_SERVICE: "kept in service until another of its pool is read back in service",
+    Verdict.UNDRAINED: "its variant changes only once it is drained",
+    Verdict.SWITCHING: "given no requests while it switches variant",
 }

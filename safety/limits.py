@@ -1,0 +1,93 @@
+"""Limits that change at run time: on each budget's power, and on the heat that a zone can shed.
+
+The lowest of the site file's, the BMS's and the operator's is in force.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from coldaisle.config.arrays import Floats, fill
+from coldaisle.config.layout import Layout
+from coldaisle.config.wiring import Role
+from coldaisle.models.commands import Event, Limit
+from coldaisle.models.snapshot import Snapshot
+from coldaisle.safety.budget import other_load_w
+
+
+@dataclass(frozen=True)
+class LimitState:
+    """Each array holds the budgets, then the zones. Infinite is no limit."""
+
+    signalled_w: Floats
+    """By the BMS. It stands until it is read again: silence does not lift it."""
+    ordered_w: Floats
+    """By an operator."""
+
+
+class Limits:
+    def __init__(self, layout: Layout) -> None:
+        self.keys = (
+            *(f"budgets.{name}" for name in layout.budgets),
+            *(f"zones.{name}" for name in layout.zones),
+        )
+        self._budgets = len(layout.budgets)
+        self.declared_w = np.append(layout.budget_limit_w, np.full(len(layout.zones), np.inf))
+        power, budgets = layout.sensors_with(Role.BUDGET_LIMIT)
+        cooling, zones = layout.sensors_with(Role.COOLING_LIMIT)
+        self._sensors = np.append(power, cooling)
+        self._signalled = np.append(budgets, zones + self._budgets)
+
+        least_w = layout.server_rest_w + layout.sum_by_server(
+            np.where(layout.gpu_cap_enabled, layout.gpu_min_w, layout.gpu_max_w)
+        )
+        in_zone_w = np.bincount(layout.server_zone + 1, least_w, len(layout.zones) + 1)[1:]
+        self.least_w = np.append(layout.sum_by_budget(least_w) + other_load_w(layout), in_zone_w)
+        """What each may still draw with every cap that we can set at its minimum."""
+
+    def start(self) -> LimitState:
+        none = np.full(len(self.keys), np.inf)
+        return LimitState(none, none)
+
+    def update(self, state: LimitState, screened: Snapshot, orders: Iterable[Limit]) -> LimitState:
+        signalled_w = state.signalled_w
+        if len(self._sensors):
+            signalled_w = signalled_w.copy()
+            read_w = screened.sensors.value[self._sensors]
+            signalled_w[self._signalled] = fill(read_w, signalled_w[self._signalled])
+        return self.order(LimitState(signalled_w, state.ordered_w), orders)
+
+    def order(self, state: LimitState, orders: Iterable[Limit]) -> LimitState:
+        for limit in filter(self._is_valid, orders):
+            ordered_w = state.ordered_w.copy()
+            ordered_w[self.keys.index(limit.key)] = limit.watts
+            state = LimitState(state.signalled_w, ordered_w)
+        return state
+
+    def in_force_w(self, state: LimitState) -> tuple[Floats, Floats]:
+        """Each budget's, and each zone's."""
+        limit_w = np.minimum(np.minimum(state.signalled_w, state.ordered_w), self.declared_w)
+        return limit_w[: self._budgets], limit_w[self._budgets :]
+
+    def ordered(self, state: LimitState) -> tuple[Limit, ...]:
+        limits = map(Limit, self.keys, state.ordered_w.tolist())
+        return tuple(limit for limit in limits if limit.watts < math.inf)
+
+    def answer(self, limit: Limit) -> Event:
+        """What an operator is told of an order."""
+        if not self._is_valid(limit):
+            cause = "not a budget or zone of this site, or not a power of 0 or more"
+            return Event("warning", "limit_refused", limit.key, cause)
+        if limit.watts == math.inf:
+            return Event("info", "limit_lifted", limit.key, "lifted by an operator")
+        message = f"limited to {limit.watts / 1e3:g} kW by an operator"
+        least_w = self.least_w[self.keys.index(limit.key)]
+        if limit.watts < least_w:
+            message += f", but its load may draw {least_w / 1e3:g} kW even at the lowest caps"
+            return Event("error", "limit_unreachable", limit.key, message)
+        return Event("warning", "limit_set", limit.key, message)
+
+    def _is_valid(self, limit: Limit) -> bool:
+        return limit.key in self.keys and limit.watts >= 0
