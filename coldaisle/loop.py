@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from coldaisle.config.arrays import spread
 from coldaisle.config.layout import Layout
 from coldaisle.controller.plan import Plan, PlanRequest
-from coldaisle.controller.policy import Controller, ControllerState
+from coldaisle.controller.policy import Bounds, Controller, ControllerState
 from coldaisle.models.commands import Event, Orders, Proposal
 from coldaisle.models.estimator import Estimator, EstimatorState
 from coldaisle.models.snapshot import Snapshot
@@ -64,8 +64,12 @@ class Loop:
         screened = self.screen.apply(snapshot)
         inlet_c = spread(hottest_inlet_c(self.layout, screened), self.layout.gpu_zone)
         thermal = self.estimator.update(screened.time_s, screened.gpus, inlet_c)
-        budget_w = self.interlock.available_w(screened)
-        proposal, request, events = self.controller.step(screened, thermal, budget_w, plan)
+        bounds = Bounds(
+            self.interlock.available_w(screened, orders),
+            self.interlock.limit_w(screened, orders) < self.layout.budget_limit_w,
+            self.interlock.cooling_limit_w(screened, orders),
+        )
+        proposal, request, events = self.controller.step(screened, thermal, bounds, plan)
         approved = self.interlock.review(screened, proposal, orders)
         events = (*thermal.events, *events, *approved.events)
         return Decision(screened, thermal, proposal, approved, request, events)

@@ -35,6 +35,16 @@ class Wish:
 
 
 @dataclass(frozen=True)
+class Allowance:
+    budget_w: Floats
+    """What each budget leaves for caps."""
+    fixed_w: Floats
+    """For each GPU whose cap cannot be moved now, what to count for it. NaN for the rest."""
+    enforced_w: Floats
+    """For each GPU that something else limits, such as a BMC, that limit. NaN for the rest."""
+
+
+@dataclass(frozen=True)
 class Allocation:
     cap_w: Floats
     clock_mhz: Floats
@@ -44,47 +54,50 @@ class Allocation:
 class Allocator:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        # Work that shows no instance may span its whole server.
-        self._job = np.where(
-            layout.gpu_instance >= 0, layout.gpu_instance, len(layout.instances) + layout.gpu_server
-        )
-        self._jobs = len(layout.instances) + len(layout.servers)
+        # GPUs in lockstep: a declared job, or else an instance. -1 for a GPU that works alone.
+        instances = len(layout.instances)
+        self._job = np.where(layout.gpu_job >= 0, instances + layout.gpu_job, layout.gpu_instance)
+        self._jobs = int(self._job.max(initial=-1)) + 1
+        self._opaque = layout.gpu_instance < 0
+        self._opaque_jobs = bool((self._job[self._opaque] >= 0).any())
+        self._serving_jobs = bool((layout.gpu_job[~self._opaque] >= 0).any())
         priority = np.array([server.group.priority for server in layout.servers])[layout.gpu_server]
         self._ranks = [priority == level for level in np.unique(priority)[::-1]]
         self._levels = [level[layout.gpu_server] for level in layout.budget_levels]
 
-    def allocate(
-        self,
-        wish: Wish,
-        curve: PowerCurve,
-        thermal: ThermalEstimate,
-        budget_w: Floats,
-        fixed_w: Floats,
-    ) -> Allocation:
-        """`budget_w` is what each budget leaves for caps.
+    def attainable_w(self, allowance: Allowance) -> Floats:
+        """What each GPU would be given if all asked for their most."""
+        most_w = self._layout.gpu_max_w
+        return np.fmin(self._fit_budgets(most_w, most_w, allowance), allowance.enforced_w)
 
-        `fixed_w` is what to count for a GPU whose cap cannot be moved now, and NaN for the rest.
-        """
+    def allocate(
+        self, wish: Wish, curve: PowerCurve, thermal: ThermalEstimate, allowance: Allowance
+    ) -> Allocation:
         layout = self._layout
         low_w, high_w = layout.gpu_min_w, layout.gpu_max_w
-        share = curve.share(wish.clock)
+        # A job that spans instances goes at the pace that its most pressed one needs.
+        wanted = -self._least_in_job(-wish.clock) if self._serving_jobs else wish.clock
+        share = curve.share(wanted)
         loose_w = np.ceil(high_w * share * _CAP_OVER_PEAK / _LOOSE_CAP_STEP_W) * _LOOSE_CAP_STEP_W
         loose_w = np.clip(loose_w, low_w, high_w)
         thermal_w = thermal.power_limit_w(_THERMAL_HORIZON_S, layout.site.control.thermal_margin_k)
         cool_w = np.maximum(np.fmin(loose_w, thermal_w), low_w)
-        cap_w = self._fit_budgets(cool_w, wish.top_draw_w * share, budget_w, fixed_w)
-        why = np.where(cap_w < cool_w - 1, Why.BUDGET, Why.THERMAL)
+        mean_w = wish.top_draw_w * share
+        cap_w = self._fit_budgets(cool_w, mean_w, allowance)
+        usable_w = np.fmin(cap_w, allowance.enforced_w)
+        limited = np.where(usable_w < cool_w - 1, Why.BUDGET.value, Why.THERMAL.value)
+        why = np.where(usable_w < np.minimum(mean_w * _CAP_OVER_MEAN, loose_w), limited, wish.why)
 
-        clock = wish.clock
-        squeezed = cap_w < np.minimum(wish.top_draw_w * share, loose_w)
-        if squeezed.any():
-            own = np.where(squeezed, curve.clock_for(cap_w / wish.top_draw_w), np.nan)
-            own = np.fmin(clock, own)
-            # Lockstep GPUs wait for the slowest, so running faster than it only burns power.
-            clock = spread(group_min(own, self._job, self._jobs), self._job)
-            clock = np.where(layout.gpu_instance >= 0, clock, wish.clock)
-        squeezed |= cap_w < np.minimum(high_w * share, loose_w)
-        why = np.where(squeezed, why, np.where(clock < wish.clock - 1e-3, Why.PEER, wish.why))
+        # GPUs in lockstep wait for the slowest, so running faster than it only burns power.
+        clock = wanted
+        if (squeezed := (usable_w < mean_w) & ~self._opaque).any():
+            own = np.where(squeezed, curve.clock_for(usable_w / wish.top_draw_w), np.nan)
+            clock = self._least_in_job(np.fmin(wanted, own))
+            why = np.where((clock < wanted - 1e-3) & (why == wish.why), Why.PEER.value, why)
+        if self._opaque_jobs:
+            matched_w = high_w * self._least_in_job(usable_w / high_w)
+            matched = self._opaque & (matched_w < usable_w - 1)
+            cap_w, why = np.where(matched, matched_w, cap_w), np.where(matched, Why.PEER.value, why)
 
         steps = np.floor((1 - clock) * layout.gpu_max_mhz / layout.gpu_step_mhz + 1e-6)
         clock_mhz = np.maximum(layout.gpu_max_mhz - steps * layout.gpu_step_mhz, layout.gpu_min_mhz)
@@ -92,9 +105,11 @@ class Allocator:
         cap_w = np.where(cap_w < high_w, stepped_w, high_w)
         return Allocation(cap_w, clock_mhz, why.astype(np.uint8))
 
-    def _fit_budgets(
-        self, cap_w: Floats, mean_w: Floats, budget_w: Floats, fixed_w: Floats
-    ) -> Floats:
+    def _least_in_job(self, values: Floats) -> Floats:
+        return np.fmin(values, spread(group_min(values, self._job, self._jobs), self._job))
+
+    def _fit_budgets(self, cap_w: Floats, mean_w: Floats, allowance: Allowance) -> Floats:
+        budget_w, fixed_w = allowance.budget_w, allowance.fixed_w
         free = np.isnan(fixed_w)
         counted_w = np.where(free, cap_w, fixed_w)
         layout = self._layout

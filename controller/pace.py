@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, fill, group_mean, missing, smooth
+from coldaisle.config.arrays import Bools, Floats, group_sum, missing, smooth
 from coldaisle.config.layout import Layout
 from coldaisle.models.demand import Served
 from coldaisle.models.latency import Engine, Mix, Objective, Pacing
@@ -14,8 +14,12 @@ _START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 7.0, 2.0, 60.0
 _BUDGET_USED = 0.8
 # Missing twice the target for this long, or for this many misses, moves caution by `_GAIN`.
 _FEEDBACK_S, _FEEDBACK_MISSES, _GAIN = 600.0, 20.0, 0.1
+# An overload misses everything, and says nothing of the tail.
+_MOST_SURPRISE = 0.3
 _BATCH_TAU_S = 10.0
 _FALL_TAU_S = 10.0
+# An instance may get far more than its weight says, as when it takes what others spill.
+_GAUGE_FLOOR = 0.8
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,10 @@ class PaceState:
 class Pace:
     def __init__(self, layout: Layout) -> None:
         self._pool = layout.instance_pool
-        self._objective = Objective.of(layout)
+        self.objective = Objective.of(layout)
         pools = layout.site.pools.values()
         self._target = _BUDGET_USED * np.array([pool.violation_budget for pool in pools])
+        self._prefill = np.array([pool.phase == "prefill" for pool in pools], bool)[self._pool]
         count, caution = len(self._pool), np.full(len(pools), _START_CAUTION)
         self.state = PaceState(-np.inf, missing(count), missing(count), caution, 0 * caution)
 
@@ -47,9 +52,11 @@ class Pace:
         usual = smooth(state.batch, batch, np.exp(-step_s / _BATCH_TAU_S))
         # The batch shows how this instance fares, but trails a burst; arrivals show the burst.
         pacing = Pacing.on_grid(engine, mix)
-        arriving = pacing.steady_batch(requests_per_s[self._pool] * mix.output_tokens)
-        expected = (np.maximum(usual, batch) + arriving) / 2
-        clock = pacing.slowest_clock(self._objective, state.caution[self._pool], expected)
+        arriving = pacing.steady_batch(requests_per_s * mix.output_tokens)
+        expected = np.maximum((np.maximum(usual, batch) + arriving) / 2, _GAUGE_FLOOR * usual)
+        # A prefill engine's gauge counts a queue, not a batch.
+        expected = np.where(self._prefill, arriving + 0 * batch, expected)
+        clock = pacing.slowest_clock(self.objective, state.caution[self._pool], expected)
         clock = np.maximum(clock, smooth(state.clock, clock, np.exp(-step_s / _FALL_TAU_S)))
         self.state = PaceState(time_s, usual, clock, state.caution, state.excess)
         return clock
@@ -57,7 +64,7 @@ class Pace:
     def steady_clock(self, pacing: Pacing, tokens_per_s: Floats) -> Floats:
         """Each instance's clock under a steady load. `pacing` is on the grid."""
         caution = self.state.caution[self._pool]
-        return pacing.slowest_clock(self._objective, caution, pacing.steady_batch(tokens_per_s))
+        return pacing.slowest_clock(self.objective, caution, pacing.steady_batch(tokens_per_s))
 
     def adapt(self, span_s: float, served: Served, engine: Engine, in_force: Floats) -> None:
         """Integral feedback from missed objectives, which covers whatever the model gets wrong.
@@ -66,15 +73,18 @@ class Pace:
         """
         state, allowed = self.state, self._target * served.pool_requests
         scale = np.maximum(allowed * _FEEDBACK_S / span_s, _FEEDBACK_MISSES)
-        surprise = np.minimum((served.pool_misses - allowed) / scale, 1)
+        surprise = np.minimum((served.pool_misses - allowed) / scale, _MOST_SURPRISE)
         excess = state.excess * np.exp(-span_s / _FEEDBACK_S) + surprise
         # Kept objectives prove less caution safe only where caution is what sets the clock: not at
-        # the knee, and not in shadow mode. Misses at top clock are not for lack of it either.
+        # the knee, and not in shadow mode. Misses at top clock, or under a limit, are not for lack of it.
         tested = (state.clock > engine.knee_clock + 0.005) & (in_force < state.clock + 0.05)
-        weight = np.where(excess > 0, self._share(state.clock < 0.995), self._share(tested))
-        caution = state.caution * np.exp(_GAIN * surprise * weight)
+        in_play = (state.clock < 0.995) & (in_force > state.clock - 0.05)
+        share = np.where(excess > 0, self._share(in_play, served), self._share(tested, served))
+        caution = state.caution * np.exp(_GAIN * surprise * share)
         caution = np.clip(caution, _MIN_CAUTION, _MAX_CAUTION)
         self.state = replace(state, caution=caution, excess=excess)
 
-    def _share(self, flags: Bools) -> Floats:
-        return fill(group_mean(flags.astype(float), self._pool, len(self._target)), 0.0)
+    def _share(self, flags: Bools, served: Served) -> Floats:
+        """Of each pool's requests, those served by the flagged instances."""
+        flagged = group_sum(flags * served.requests, self._pool, len(self._target))
+        return flagged / np.maximum(served.pool_requests, 1)

@@ -4,23 +4,41 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Floats, fill, missing
+from coldaisle.config.arrays import Bools, Floats, fill, missing, spread
 from coldaisle.config.layout import Layout
-from coldaisle.controller.allocator import Allocation, Allocator, Wish
+from coldaisle.controller.allocator import Allocation, Allocator, Allowance, Wish
 from coldaisle.controller.cooling import CoolingMoves, CoolingState
 from coldaisle.controller.groups import Groups
+from coldaisle.controller.headroom import Supply, headroom
 from coldaisle.controller.outlook import Situation, plan_request
 from coldaisle.controller.plan import STEPS_S, Plan, PlanRequest
 from coldaisle.controller.serving import Serving, ServingState
-from coldaisle.models.commands import Event, Proposal, Why
+from coldaisle.controller.sizing import Sizing, SizingState
+from coldaisle.controller.steering import Steerer, SteeringState
+from coldaisle.models.commands import Event, Proposal, Steering, Why
 from coldaisle.models.draw import Draw, DrawState
 from coldaisle.models.learning.adapter import Adapter, AdapterState
 from coldaisle.models.snapshot import Holder, Snapshot
 from coldaisle.models.throttle import ThermalEstimate
-from coldaisle.models.zone_air import ZoneAir, ZoneAirTracker
+from coldaisle.models.zone_air import ZoneAir, ZoneAirTracker, hottest_inlet_c
 
 # Rooms, request sizes and miss rates move over minutes, so they are not worked out at every step.
 _REVIEW_PERIOD_S = 30.0
+_URGENT_PERIOD_S = 4.0
+# An instance that asks for this much of its top clock should have company.
+_HURRIED_CLOCK = 0.85
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The limits that the interlock will enforce in this step."""
+
+    budget_w: Floats
+    """What each budget's caps may add up to."""
+    budget_cut: Bools
+    """For each budget: the BMS or an operator has lowered it."""
+    cooling_w: Floats
+    """For each zone, the heat that its cooling is said to remove. Infinite if nobody says."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +48,8 @@ class Agenda:
     failing: bool
     requested_s: float
     reviewed_s: float
+    steered_s: float
+    emergency: bool
     setting: Floats
     setting_reason: tuple[str, ...]
 
@@ -42,6 +62,8 @@ class ControllerState:
     air: ZoneAir
     cooling: CoolingState
     adapter: AdapterState
+    steering: SteeringState
+    sizing: SizingState
 
 
 class Controller:
@@ -52,8 +74,13 @@ class Controller:
         self._draw, self._serving = Draw(layout), Serving(layout)
         self._air, self._cooling = ZoneAirTracker(layout), CoolingMoves(layout, self._groups)
         self._allocator = Allocator(layout)
-        count = len(layout.actuators)
-        self._agenda = Agenda(None, False, -np.inf, -np.inf, missing(count), ("",) * count)
+        self._steerer, self._sizing = Steerer(layout), Sizing(layout)
+        self._steered = bool((layout.instance_route_enabled | layout.instance_batch_enabled).any())
+        self._review_period_s = min(_REVIEW_PERIOD_S, layout.site.control.plan_period_s / 2)
+        count, never = len(layout.actuators), -np.inf
+        self._agenda = Agenda(
+            None, False, never, never, never, False, missing(count), ("",) * count
+        )
 
     @property
     def state(self) -> ControllerState:
@@ -64,6 +91,8 @@ class Controller:
             self._air.state,
             self._cooling.state,
             self.adapter.state,
+            self._steerer.state,
+            self._sizing.state,
         )
 
     @state.setter
@@ -71,27 +100,31 @@ class Controller:
         self._agenda, self._draw.state = state.agenda, state.draw
         self._serving.state, self._air.state = state.serving, state.air
         self._cooling.state, self.adapter.state = state.cooling, state.adapter
+        self._steerer.state, self._sizing.state = state.steering, state.sizing
 
     def step(
-        self, snapshot: Snapshot, thermal: ThermalEstimate, budget_w: Floats, plan: Plan | None
+        self, snapshot: Snapshot, thermal: ThermalEstimate, bounds: Bounds, plan: Plan | None
     ) -> tuple[Proposal, PlanRequest | None, tuple[Event, ...]]:
-        """`budget_w` is what the interlock would let each budget's caps add up to."""
         layout, time_s = self._layout, snapshot.time_s
         events = self._take(plan) if plan else ()
         self._draw.update(time_s, snapshot.gpus, self.adapter.beliefs.curve)
         self.adapter.watch(snapshot)
-        chosen = self._allocate(snapshot, thermal, budget_w)
+        allowance = self._allowance(snapshot, bounds)
+        chosen = self._allocate(snapshot, thermal, allowance)
 
         plan_due = bool(layout.zones) and self._due(
             time_s, self._agenda.requested_s, layout.site.control.plan_period_s
         )
-        review_due = plan_due or self._due(time_s, self._agenda.reviewed_s, _REVIEW_PERIOD_S)
+        span_s = min(time_s - self._agenda.reviewed_s, 4 * self._review_period_s)
+        review_due = plan_due or self._due(time_s, self._agenda.reviewed_s, self._review_period_s)
         if review_due:
-            events += self._review(snapshot, thermal)
+            events += self._review(span_s, snapshot, thermal)
+        if layout.instances and (review_due or self._urgent(snapshot, bounds)):
+            events += self._steer(span_s * review_due, snapshot, thermal, allowance, bounds)
         if layout.actuators and (review_due or plan):
             setting, reasons = self._cooling.propose(snapshot, self._agenda.plan)
             self._agenda = replace(self._agenda, setting=setting, setting_reason=reasons)
-        request = self._request(snapshot, thermal, budget_w) if plan_due else None
+        request = self._request(snapshot, thermal, bounds) if plan_due else None
         agenda = self._agenda
         proposal = Proposal(
             agenda.setting,
@@ -100,6 +133,9 @@ class Controller:
             chosen.clock_mhz,
             chosen.why,
             self.adapter.wrong,
+            self._steerer.step(time_s, snapshot.steering)
+            if self._steered
+            else Steering.none(len(layout.instances)),
         )
         return proposal, request, events
 
@@ -118,27 +154,30 @@ class Controller:
         message = f"{plan.status}; following the last plan, and then the safe values"
         return (Event("warning", "plan_failed", "planner", message),)
 
-    def _allocate(
-        self, snapshot: Snapshot, thermal: ThermalEstimate, budget_w: Floats
-    ) -> Allocation:
-        layout, gpus, plan = self._layout, snapshot.gpus, self._agenda.plan
-        clock, why = self._serving.clocks(
-            snapshot, self.adapter.beliefs, self.adapter.latency_wrong
-        )
-        if plan and plan.group_why.any() and snapshot.time_s - plan.time_s < STEPS_S.sum():
-            group = self._groups.of_gpu
-            planned = plan.clock[group, plan.step_at(snapshot.time_s)]
-            held = (plan.group_why[group] != Why.UNTOUCHED) & (planned < clock)
-            clock, why = np.where(held, planned, clock), np.where(held, plan.group_why[group], why)
-
-        blind = np.isnan(gpus.temp_c)
+    def _allowance(self, snapshot: Snapshot, bounds: Bounds) -> Allowance:
+        layout, gpus = self._layout, snapshot.gpus
         foreign = (gpus.holder > Holder.OURS.value) | ~layout.gpu_cap_enabled
-        fixed_w = np.where(blind, fill(gpus.cap_w, layout.gpu_max_w), np.nan)
-        fixed_w = np.where(foreign, layout.gpu_max_w, fixed_w)
+        fixed_w = np.where(np.isnan(gpus.temp_c), fill(gpus.cap_w, layout.gpu_max_w), np.nan)
+        enforced_w = np.where(gpus.enforced_cap_w < gpus.cap_w - 1, gpus.enforced_cap_w, np.nan)
+        return Allowance(bounds.budget_w, np.where(foreign, layout.gpu_max_w, fixed_w), enforced_w)
+
+    def _cooled_clock(self, time_s: float) -> Floats | None:
+        """Where the plan slows GPUs for want of cooling, their clock; NaN elsewhere."""
+        plan, group = self._agenda.plan, self._groups.of_gpu
+        if not plan or not plan.group_why.any() or time_s - plan.time_s > STEPS_S.sum():
+            return None
+        return np.where(plan.group_why[group], plan.clock[group, plan.step_at(time_s)], np.nan)
+
+    def _allocate(
+        self, snapshot: Snapshot, thermal: ThermalEstimate, allowance: Allowance
+    ) -> Allocation:
+        layout, adapter = self._layout, self.adapter
+        clock, why = self._serving.clocks(snapshot, adapter.beliefs, adapter.latency_wrong)
+        if (cooled := self._cooled_clock(snapshot.time_s)) is not None:
+            clock, why = np.fmin(cooled, clock), np.where(cooled < clock, Why.COOLING, why)
         wish = Wish(clock, why, self._draw.at_top_clock_w)
-        chosen = self._allocator.allocate(
-            wish, self.adapter.beliefs.curve, thermal, budget_w, fixed_w
-        )
+        chosen = self._allocator.allocate(wish, adapter.beliefs.curve, thermal, allowance)
+        blind = np.isnan(snapshot.gpus.temp_c)
         if not blind.any():
             return chosen
         # The interlock lets a blind server's clocks only fall, so a wandering wish would ratchet.
@@ -150,19 +189,61 @@ class Controller:
             np.where(held, Why.NO_READING, chosen.why).astype(np.uint8),
         )
 
-    def _review(self, snapshot: Snapshot, thermal: ThermalEstimate) -> tuple[Event, ...]:
+    def _urgent(self, snapshot: Snapshot, bounds: Bounds) -> bool:
+        """Whether steering cannot wait for the next review."""
+        agenda, steerer = self._agenda, self._steerer
+        if not self._steered or not self._due(snapshot.time_s, agenda.steered_s, _URGENT_PERIOD_S):
+            return False
+        resting = steerer.state.resting
+        return bool(
+            agenda.emergency
+            or bounds.budget_cut.any()
+            or (resting.any() and self._serving.state.pace.clock[~resting].mean() > _HURRIED_CLOCK)
+        )
+
+    def _steer(
+        self,
+        span_s: float,
+        snapshot: Snapshot,
+        thermal: ThermalEstimate,
+        allowance: Allowance,
+        bounds: Bounds,
+    ) -> tuple[Event, ...]:
+        """`span_s` is 0 between reviews, when instances may be woken or switched but not rested."""
+        layout, beliefs, variants = self._layout, self.adapter.beliefs, self._serving.variants
+        cut = ~np.isnan(allowance.enforced_w)
+        for level in layout.budget_levels:
+            cut |= np.append(bounds.budget_cut, False)[level[layout.gpu_server]]
+        cooled = self._cooled_clock(snapshot.time_s)
+        supply = Supply(
+            self._allocator.attainable_w(allowance),
+            cut,
+            missing(layout.gpu_count) if cooled is None else cooled,
+            spread(hottest_inlet_c(layout, snapshot), layout.gpu_zone),
+        )
+        room = headroom(layout, beliefs.curve, thermal, supply, variants.power)
+        varied = (snapshot.steering.variant > 0) | (self._steerer.state.variant > 0)
+        emergency = bool((room.emergency | varied).any())
+        self._agenda = replace(self._agenda, steered_s=snapshot.time_s, emergency=emergency)
+        prospect = self._serving.prospect(
+            snapshot, beliefs, len(variants.power) if emergency else 1
+        )
+        if self._steered:
+            self._steerer.review(snapshot.steering, prospect, room, may_rest=span_s > 0)
+        return self._sizing.review(span_s, prospect)
+
+    def _review(
+        self, span_s: float, snapshot: Snapshot, thermal: ThermalEstimate
+    ) -> tuple[Event, ...]:
         layout, beliefs = self._layout, self.adapter.beliefs
-        span_s = min(snapshot.time_s - self._agenda.reviewed_s, 4 * _REVIEW_PERIOD_S)
         self._agenda = replace(self._agenda, reviewed_s=snapshot.time_s)
         served = self._serving.review(span_s, snapshot, beliefs) if layout.instances else None
         air = self._air.update(snapshot, beliefs.room) if layout.zones else None
         return self.adapter.review(span_s, snapshot, thermal, served, air)
 
-    def _request(
-        self, snapshot: Snapshot, thermal: ThermalEstimate, budget_w: Floats
-    ) -> PlanRequest:
+    def _request(self, snapshot: Snapshot, thermal: ThermalEstimate, bounds: Bounds) -> PlanRequest:
         self._agenda = replace(self._agenda, requested_s=snapshot.time_s)
-        needed_clock, draw_ratio = self._serving.ahead(self.adapter.beliefs)
+        needed_clock, draw_ratio = self._serving.ahead(snapshot, self.adapter.beliefs)
         setpoint, fan = self._cooling.ranges(snapshot, self._air.state)
         situation = Situation(
             snapshot=snapshot,
@@ -175,6 +256,9 @@ class Controller:
             draw_ratio=draw_ratio,
             setpoint=setpoint,
             fan=fan,
-            budget_w=budget_w,
+            budget_w=bounds.budget_w,
+            trial=self._cooling.trial(snapshot, self._air.state, self.adapter.cooling, thermal),
+            inlet_margin_k=self.adapter.cooling.inlet_margin_k,
+            cooling_w=bounds.cooling_w,
         )
         return plan_request(self._layout, self._groups, situation)

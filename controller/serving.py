@@ -1,20 +1,34 @@
-"""The clock that each GPU's work needs, now and over the plan's horizon."""
+"""What the work needs: each GPU's clock now and ahead, and what each instance could carry."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Codes, Floats, fill, group_min, spread
+from coldaisle.config.arrays import (
+    Bools,
+    Codes,
+    Floats,
+    fill,
+    group_mean,
+    group_min,
+    group_sum,
+    spread,
+)
 from coldaisle.config.layout import Layout
+from coldaisle.controller.capacity import Capacity, Prospect
 from coldaisle.controller.pace import Pace, PaceState
 from coldaisle.controller.plan import STARTS_S
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.commands import Why
 from coldaisle.models.demand import Arrivals, ArrivalsState, Served, Tally, TallyState
 from coldaisle.models.forecast import ForecastState, LoadForecast
-from coldaisle.models.latency import Pacing
+from coldaisle.models.latency import Engine, Pacing, Variants
 from coldaisle.models.power import work_share
 from coldaisle.models.snapshot import Snapshot
+
+# Instances are woken for the load that is forecast this far ahead, as well as for the present one.
+_READY_FOR_S = np.array([0.0, 300.0])
+_CLEAR_BACKLOG_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -27,9 +41,11 @@ class ServingState:
 
 class Serving:
     def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+        self._layout, self._pool = layout, layout.instance_pool
+        self._pool_size = np.bincount(self._pool, minlength=len(layout.pools))
         self._arrivals, self._tally = Arrivals(layout), Tally(layout)
         self._forecast, self._pace = LoadForecast(len(layout.pools)), Pace(layout)
+        self.variants = Variants.of(layout)
         serving = layout.gpu_instance >= 0
         slowdown = np.array([server.group.max_slowdown for server in layout.servers], float)
         slowdown = np.where(serving, 0, slowdown[layout.gpu_server])
@@ -58,9 +74,11 @@ class Serving:
         if not self._layout.instances:
             return self._opaque_clock, self._opaque_why
         time_s, serving = snapshot.time_s, snapshot.serving
-        rate = self._arrivals.update(time_s, serving)
-        batch = np.where(distrusted, np.nan, serving.running + serving.waiting)
-        paced = self._pace.update(time_s, beliefs.engine, self._tally.state.mix, batch, rate)
+        rate = self._arrivals.update(time_s, serving)[self._pool] * self._traffic(snapshot)
+        batch = serving.running + serving.waiting + fill(snapshot.steering.queued, 0.0)
+        batch = np.where(distrusted, np.nan, batch)
+        engine, mix = self._engine(snapshot, beliefs), self._tally.state.mix
+        paced = self._pace.update(time_s, engine, mix, batch, rate)
         paced = spread(paced, self._layout.gpu_instance)
         why = np.where(paced > self._knee_clock + 1e-3, Why.LATENCY.value, Why.EFFICIENT.value)
         unknown = np.isnan(paced)
@@ -70,26 +88,72 @@ class Serving:
     def review(self, span_s: float, snapshot: Snapshot, beliefs: Beliefs) -> Served:
         """The slow bookkeeping: request sizes, missed objectives and the forecast."""
         layout, time_s = self._layout, snapshot.time_s
-        served = self._tally.update(time_s, snapshot.serving)
-        watched_s = np.bincount(layout.instance_pool, served.span_s, len(layout.pools))
+        served = self._tally.update(time_s, snapshot.serving, snapshot.steering)
+        watched_s = group_sum(served.span_s, self._pool, len(layout.pools))
         self._forecast.update(time_s, served.pool_requests / np.where(watched_s, watched_s, np.nan))
         ceiling = np.fmin(snapshot.gpus.ceiling_mhz / layout.gpu_max_mhz, 1)
         in_force = group_min(ceiling, layout.gpu_instance, len(layout.instances))
         self._pace.adapt(span_s, served, beliefs.engine, in_force)
         return served
 
-    def ahead(self, beliefs: Beliefs) -> tuple[Floats, Floats]:
+    def load(self, snapshot: Snapshot) -> Floats:
+        """Each pool's requests a second, with what it takes to clear those that wait."""
+        waiting = fill(snapshot.serving.waiting, 0.0) + fill(snapshot.steering.queued, 0.0)
+        # One waiting at each instance is a request between two iterations, not a backlog.
+        backlog = group_sum(np.maximum(waiting - 1, 0), self._pool, len(self._pool_size))
+        load: Floats = self._arrivals.pool_rate * self._pool_size + backlog / _CLEAR_BACKLOG_S
+        return load
+
+    def prospect(self, snapshot: Snapshot, beliefs: Beliefs, variants: int) -> Prospect:
+        """With the capacity of the first `variants` variant numbers."""
+        layout, mix, first = self._layout, self._tally.state.mix, self._layout.instance_first_gpu
+        grids = [
+            Pacing.on_grid(self.variants.engine(beliefs.engine, number), mix)
+            for number in range(variants)
+        ]
+        caution = self._pace.state.caution[self._pool]
+        capacity = tuple(Capacity.of(grid, mix, self._pace.objective, caution) for grid in grids)
+        usual = capacity[0]
+        work = work_share(beliefs.decode_power, usual.batch, grids[0].prefill_share(usual.batch))
+        busy = beliefs.curve.take(first).share(usual.clock) * work
+        cost = (busy - (layout.gpu_idle_w / layout.gpu_max_w)[first]) / usual.requests_per_s
+        load = self.load(snapshot)
+        ahead = self._forecast.predict(_READY_FOR_S).max(axis=0) * self._pool_size
+        return Prospect(
+            capacity=capacity,
+            thriftiest_clock=usual.clock[cost.argmin(axis=0), np.arange(len(first))],
+            load=np.maximum(load, fill(ahead, 0.0)),
+            known=~np.isnan(self._pace.state.clock),
+        )
+
+    def ahead(self, snapshot: Snapshot, beliefs: Beliefs) -> tuple[Floats, Floats]:
         """For each step and GPU: the clock that it will need, and its draw over the present."""
-        layout, engine, mix = self._layout, beliefs.engine, self._tally.state.mix
+        layout, mix = self._layout, self._tally.state.mix
         clocks = np.full((len(STARTS_S), len(layout.instances) + 1), np.nan)
         works = clocks.copy()
         if layout.instances:
-            tokens_per_s = self._forecast.predict(STARTS_S)[:, layout.instance_pool]
-            tokens_per_s *= np.where(np.isnan(self._pace.state.clock), np.nan, mix.output_tokens)
+            engine, traffic = self._engine(snapshot, beliefs), self._traffic(snapshot)
+            # A resting instance is planned like its busiest peer, but stays at its idle draw.
+            busiest = -group_min(-traffic, self._pool, len(layout.pools))[self._pool]
+            tokens_per_s = self._forecast.predict(STARTS_S)[:, self._pool] * mix.output_tokens
+            tokens_per_s *= np.where(traffic > 0, traffic, busiest) + 0 * self._pace.state.clock
             grid = Pacing.on_grid(engine, mix)
             clocks[:, :-1] = [self._pace.steady_clock(grid, row) for row in tokens_per_s]
             pacing = Pacing.at(engine, mix, clocks[:, :-1])
             batch = pacing.steady_batch(tokens_per_s)
-            works[:, :-1] = work_share(beliefs.decode_power, batch, pacing.prefill_share(batch))
+            work = work_share(beliefs.decode_power, batch, pacing.prefill_share(batch))
+            idle = 1 / beliefs.curve.take(layout.instance_first_gpu).share(pacing.clock)
+            works[:, :-1] = np.where(traffic > 0, work / work[0], idle)
         needed = fill(clocks[:, layout.gpu_instance], self._opaque_clock)
-        return needed, fill(works / works[0], 1.0)[:, layout.gpu_instance]
+        return needed, fill(works, 1.0)[:, layout.gpu_instance]
+
+    def _traffic(self, snapshot: Snapshot) -> Floats:
+        """Each instance's arrivals over its pool's mean."""
+        weight = fill(snapshot.steering.weight, 1.0)
+        return weight / (group_mean(weight, self._pool, len(self._pool_size))[self._pool] + 1e-9)
+
+    def _engine(self, snapshot: Snapshot, beliefs: Beliefs) -> Engine:
+        variant = snapshot.steering.variant
+        if not (variant > 0).any():
+            return beliefs.engine
+        return self.variants.engine(beliefs.engine, fill(variant, 0.0).astype(np.int64))

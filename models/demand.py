@@ -7,7 +7,7 @@ import numpy as np
 from coldaisle.config.arrays import Floats, group_mean, group_sum, missing, smooth
 from coldaisle.config.layout import Layout
 from coldaisle.models.latency import Mix, Objective
-from coldaisle.models.snapshot import LatencyCounters, ServingReadings
+from coldaisle.models.snapshot import LatencyCounters, ServingReadings, SteeringReadings
 
 _RATE_TAU_S = 10.0
 _MIX_TAU_S = 120.0
@@ -52,7 +52,11 @@ class Arrivals:
         rate = smooth(self.state.requests_per_s, rate, np.exp(span_s / -_RATE_TAU_S))
         rate = np.where(np.isnan(serving.ttft.count), np.nan, rate)
         self.state = ArrivalsState(counters, rate)
-        return group_mean(rate, self._pool, self._pools)
+        return self.pool_rate
+
+    @property
+    def pool_rate(self) -> Floats:
+        return group_mean(self.state.requests_per_s, self._pool, self._pools)
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class Tally:
         counters = np.full((_ROWS, len(self._pool)), np.nan)
         self.state = TallyState(-np.inf, counters, totals, totals, self._mix(totals))
 
-    def update(self, time_s: float, serving: ServingReadings) -> Served:
+    def update(self, time_s: float, serving: ServingReadings, steering: SteeringReadings) -> Served:
         state, ttft, tpot = self.state, serving.ttft, serving.tpot
         now = (
             *(time_s - serving.age_s, ttft.count, serving.prompt_tokens, serving.output_tokens),
@@ -100,7 +104,12 @@ class Tally:
         tail_totals = state.tail_totals * np.exp((state.time_s - time_s) / _TAIL_TAU_S) + by_pool
         self.state = TallyState(time_s, counters, mix_totals, tail_totals, self._mix(mix_totals))
 
-        late_first = self._late(ttft, self._objective.ttft_s, change, _TTFT_LOW)
+        # The engine never sees the wait in the router. It is taken as exponential, and its mean
+        # is of past requests, so it counts only while some still wait.
+        queue_s = np.where(steering.queued > 0, np.fmax(steering.queue_s, 0), 0) + 1e-3
+        late_queued = change[_STARTED] * np.exp(-self._objective.ttft_s / queue_s)
+        late_first = self._late(ttft, self._objective.ttft_s - queue_s, change, _TTFT_LOW)
+        late_first += group_sum(late_queued, self._pool, self._pools)
         late_rest = self._late(tpot, self._objective.tpot_s, change, _TPOT_LOW)
         # An engine that times each token, not each request, gives a share of tokens instead.
         per_request = np.minimum((tail_totals[_STARTED] + 1) / (tail_totals[_TPOT_COUNT] + 1), 1)

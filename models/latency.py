@@ -4,7 +4,7 @@ An iteration is one decode step for the whole batch, plus the prefill of any new
 is compute-bound and goes as 1/clock. Decode is memory-bound, and slows only near the knee.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -39,12 +39,47 @@ class Engine(_PerInstance):
         """For each instance, as the site file gives it."""
         models = [pool.model for pool in layout.site.pools.values()]
         pool = layout.instance_pool
+        # A decode pool counts the prompts that it is handed, but spends next to nothing on them.
+        prefills = np.array(
+            [1e-3 if p.phase == "decode" else 1 for p in layout.site.pools.values()]
+        )
         return cls(
-            np.array([m.prefill_ms_per_token / 1e3 for m in models])[pool],
+            (np.array([m.prefill_ms_per_token / 1e3 for m in models]) * prefills)[pool],
             np.array([m.decode_ms / 1e3 for m in models])[pool],
             np.array([m.decode_ms_per_request / 1e3 for m in models])[pool],
             np.array([m.decode_slowdown_at_knee for m in models])[pool],
             layout.per_gpu(lambda gpu: gpu.model.knee_clock)[layout.instance_first_gpu],
+        )
+
+
+@dataclass(frozen=True)
+class Variants:
+    """Times and power over the usual model's: a row for each variant number, from 0.
+
+    An instance whose pool has fewer variants repeats its usual model.
+    """
+
+    prefill_time: Floats
+    decode_time: Floats
+    power: Floats
+
+    @classmethod
+    def of(cls, layout: Layout) -> Self:
+        pools = layout.site.pools.values()
+        table = np.ones((3, 1 + max((len(pool.variants) for pool in pools), default=0), len(pools)))
+        for p, pool in enumerate(pools):
+            for number, variant in enumerate(pool.variants, 1):
+                table[:, number, p] = variant.prefill_time, variant.decode_time, variant.power
+        return cls(*table[:, :, layout.instance_pool])
+
+    def engine(self, usual: Engine, number: Ints | int) -> Engine:
+        column = np.arange(self.power.shape[1])
+        prefill, decode = self.prefill_time[number, column], self.decode_time[number, column]
+        return replace(
+            usual,
+            prefill_s_per_token=usual.prefill_s_per_token * prefill,
+            decode_s=usual.decode_s * decode,
+            decode_s_per_request=usual.decode_s_per_request * decode,
         )
 
 
@@ -68,7 +103,7 @@ class Objective(_PerInstance):
         return cls(
             np.array([pool.ttft_s for pool in pools]),
             np.array([pool.ttft_prefill_multiple for pool in pools]),
-            np.array([pool.tpot_s for pool in pools]),
+            np.array([np.inf if pool.phase == "prefill" else pool.tpot_s for pool in pools]),
         ).take(layout.instance_pool)
 
 

@@ -45,6 +45,8 @@ class ServingLearner:
         names = [instance.name for instance in layout.instances]
         engine, self._curve = prior.engine, prior.curve.take(layout.instance_first_gpu)
 
+        phases = [pool.phase != "prefill" for pool in layout.site.pools.values()]
+        self._batches = np.array(phases, bool)[layout.instance_pool]
         self._full_w = group_sum(layout.gpu_max_w, layout.gpu_instance, len(names))
 
         def logged(name: str, value: Floats, sd: float) -> Parameter:
@@ -91,7 +93,8 @@ class ServingLearner:
         power = group_sum(gpus.power_w, instance, count) / self._full_w
         clock = np.maximum(group_min(clock, instance, count), self._curve.knee_clock) + 0 * power
         nearness = knee_nearness(clock, self._curve.knee_clock)
-        sample = (np.ones(count), 1 / clock, nearness, clock, power, batch, batch > 0)
+        usual = (batch > 0) & ~(snapshot.steering.variant > 0) & self._batches
+        sample = (np.ones(count), 1 / clock, nearness, clock, power, batch, usual)
         self._window = self._window + np.array(sample)
 
     def review(self, span_s: float, served: Served, usable: Bools) -> None:
@@ -99,7 +102,7 @@ class ServingLearner:
         window, self._window = self._window, np.zeros_like(self._window)
         mean = window / np.where(usable & (window[_STEPS] > 0), window[_STEPS], np.nan)
         watched_s = np.where(served.requests >= _MIN_REQUESTS, served.span_s, np.nan)
-        # Time is accounted for exactly only while the engine never rests.
+        # Time is accounted for exactly only while the engine decodes its usual model without rest.
         batch = np.where(mean[_BUSY] == 1, mean[_BATCH], np.nan)
         work = (served.prompt_tokens / watched_s, served.output_tokens / watched_s, batch)
         parts = self._time_spent(*work, mean[_PERIOD], mean[_NEARNESS])

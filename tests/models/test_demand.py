@@ -4,9 +4,10 @@ import pytest
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.models.demand import Arrivals, Tally
-from coldaisle.models.snapshot import ServingReadings
+from coldaisle.models.snapshot import ServingReadings, SteeringReadings
 
 LAYOUT = Layout(reference_site(8))
+NO_ROUTER = SteeringReadings.blank(1)
 
 
 def counters(requests, age_s=0.0, over_1_s=0.0, over_2_5_s=0.0, slow=0.0, tpot_count=None):
@@ -33,9 +34,9 @@ def test_rates_use_the_time_of_the_reading_and_survive_a_restart():
 
 def test_misses_between_two_edges_follow_an_exponential_tail():
     tally = Tally(LAYOUT)
-    tally.update(0, counters(0))
+    tally.update(0, counters(0), NO_ROUTER)
     # A tail that falls tenfold in each half second has 100 requests over 2 s.
-    served = tally.update(60, counters(1e5, over_1_s=10_000, over_2_5_s=10, slow=7))
+    served = tally.update(60, counters(1e5, over_1_s=10_000, over_2_5_s=10, slow=7), NO_ROUTER)
     assert served.pool_misses == pytest.approx(107, rel=0.05)
     assert tally.state.mix.prompt_tokens == pytest.approx(3000, rel=0.01)
     assert tally.state.mix.output_tokens == pytest.approx(50, rel=0.01)
@@ -43,6 +44,6 @@ def test_misses_between_two_edges_follow_an_exponential_tail():
 
 def test_slow_tokens_count_as_a_share_of_requests():
     tally = Tally(LAYOUT)
-    tally.update(0, counters(0))
-    served = tally.update(60, counters(1000, slow=500, tpot_count=50_000))
+    tally.update(0, counters(0), NO_ROUTER)
+    served = tally.update(60, counters(1000, slow=500, tpot_count=50_000), NO_ROUTER)
     assert served.pool_misses == pytest.approx(10, rel=0.01)

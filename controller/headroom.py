@@ -1,0 +1,78 @@
+"""How fast each serving instance could run if it were given the load, and what would stop it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Codes, Floats, fill, group_min, spread
+from coldaisle.config.envelope import envelope_of
+from coldaisle.config.layout import Layout
+from coldaisle.models.commands import SteerWhy
+from coldaisle.models.power import PowerCurve
+from coldaisle.models.throttle import ThermalEstimate
+
+# Load moves over a minute or two, so the heat sink's reserve is not counted on.
+_THERMAL_HORIZON_S = 120.0
+_LEAST_RELIEF = 0.4
+
+
+@dataclass(frozen=True)
+class Headroom:
+    """For each instance."""
+
+    clock: Floats
+    """A row for each variant number. Under the knee, it stands for a duty cycle."""
+    why: Codes
+    relief: Floats
+    """1, falling as its zone's air goes from the aim toward the trip."""
+    thermal_k: Floats
+    emergency: Bools
+
+
+@dataclass(frozen=True)
+class Supply:
+    """For each GPU: what the building can give it."""
+
+    power_w: Floats
+    power_cut: Bools
+    cooled_clock: Floats
+    """The clock that the cooling can bear. NaN where it is not short."""
+    inlet_c: Floats
+
+
+def headroom(
+    layout: Layout,
+    curve: PowerCurve,
+    thermal: ThermalEstimate,
+    supply: Supply,
+    variant_power: Floats,
+) -> Headroom:
+    """`variant_power` has a row for each variant number and a column for each instance."""
+
+    def least(gpu_values: Floats) -> Floats:
+        return group_min(gpu_values, layout.gpu_instance, len(layout.instances))
+
+    margin_k, first = layout.site.control.thermal_margin_k, layout.instance_first_gpu
+    by_heat = least(
+        np.fmin(thermal.power_limit_w(_THERMAL_HORIZON_S, margin_k) / layout.gpu_max_w, 9)
+    )
+    by_power = least(
+        np.where(supply.power_w < layout.gpu_max_w, supply.power_w / layout.gpu_max_w, 9)
+    )
+    curve, share = curve.take(first), np.minimum(by_heat, by_power) / variant_power
+    clock = curve.clock_for(share) * np.minimum(share / curve.knee_power, 1)
+    cooled = least(supply.cooled_clock)
+    why = np.where(by_heat < by_power, SteerWhy.THERMAL.value, SteerWhy.POWER.value)
+
+    envelopes = [envelope_of(zone) for zone in layout.site.zones.values()]
+    zone = layout.gpu_zone[first]
+    aim_c = spread(np.array([envelope.inlet_max_c for envelope in envelopes]), zone)
+    trip_c = spread(np.array([envelope.inlet_trip_c for envelope in envelopes]), zone)
+    over = fill((supply.inlet_c[first] - aim_c) / (trip_c - aim_c), 0.0)
+    return Headroom(
+        clock=np.fmin(clock, cooled),
+        why=np.where(cooled < clock[0], SteerWhy.AIRFLOW.value, why).astype(np.uint8),
+        relief=np.clip(1.1 - over, _LEAST_RELIEF, 1),
+        thermal_k=fill(least(thermal.steady_headroom_k(layout.gpu_max_w)), 0.0),
+        emergency=supply.power_cut[first] | ~np.isnan(cooled) | (over > 0.5),
+    )
