@@ -172,7 +172,7 @@ class Agent:
         now_s, newest, moves = self._clock(), self._newest(), []
         for uuid, gpu in self._readable().items():
             custody = self._custodies[uuid]
-            custody.observe(gpu)
+            custody.observe(gpu, now_s)
             moves.append(_Move(custody, gpu, *custody.decide(gpu, self._guard_k, now_s)))
         intents = {m.gpu.uuid: m.custody.intended(m.gpu, m.allowed, m.levers) for m in moves}
         recorded = await self._save(ledger, intents)

@@ -1,5 +1,6 @@
 """One GPU in a node agent's care: what was found, what is ours, and what needs writing."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,7 +16,8 @@ _DENIED_RETRY_S = 60.0
 _CEILING_SLACK_MHZ = 20.0
 """The driver rounds a ceiling to a supported clock, and those are at most 15 MHz apart."""
 _BUSY = 0.1
-_READINGS_OVER_CEILING = 3
+_CEILING_GRACE_S = 10.0
+"""A clock reading can lag the write."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Custody:
         self._confirmed_w: float | None = None
         """Our cap as last read back. None while it may be any of `held.ours_w`."""
         self._ceiling_written = False
-        self._over_ceiling = 0
+        self._over_ceiling_since_s = math.inf
+        self._ignores_ceiling = False
         self._unwatched = True
         self._yielded_w: float | None = None
         """While another writer has the cap: the one that we had found."""
@@ -75,15 +78,16 @@ class Custody:
         elif self.lease is not None:
             self.lease = interrupt(self.lease)
 
-    def observe(self, gpu: Gpu) -> None:
+    def observe(self, gpu: Gpu, now_s: float) -> None:
         if gpu.cap_w is not None:
             self._observe_cap(gpu, gpu.cap_w)
             self._unwatched = False
         ceiling_mhz = self.held.ceiling_mhz
         if ceiling_mhz is None or (gpu.clock_mhz or 0) <= ceiling_mhz + _CEILING_SLACK_MHZ:
-            self._over_ceiling = 0
+            self._over_ceiling_since_s, self._ignores_ceiling = math.inf, False
         elif (gpu.utilisation is None or gpu.utilisation >= _BUSY) and self._ceiling_written:
-            self._over_ceiling += 1
+            self._over_ceiling_since_s = min(self._over_ceiling_since_s, now_s)
+            self._ignores_ceiling = now_s - self._over_ceiling_since_s >= _CEILING_GRACE_S
             self._ceiling_written = not gpu.volatile
 
     def _observe_cap(self, gpu: Gpu, cap_w: float) -> None:
@@ -196,7 +200,7 @@ class Custody:
             return "refused" if failure.denied_until_s is None else "denied", failure.message
         if failure := self._failures.get("ceiling"):
             return "refused", failure.message
-        if self._over_ceiling >= _READINGS_OVER_CEILING:
+        if self._ignores_ceiling:
             return "refused", "it runs above its clock ceiling"
         return "nobody" if self.held == Held() else "agent", ""
 

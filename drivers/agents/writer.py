@@ -25,7 +25,7 @@ from coldaisle.safety.lease import Claim, Terms
 from coldaisle.safety.record import Entry, Record
 
 _TIDY_PERIOD_S = 60.0
-_BATCH, _BATCH_GAP_S = 32, 0.01
+_BATCH, _BATCH_GAP_S = 32, 0.025
 """A thousand requests at once would hold up the control loop, and time each other out."""
 
 
@@ -143,11 +143,10 @@ class AgentWriter:
         if self._stopped:
             return
         self._queued |= commands
-        for count, link in enumerate(commands.keys() - self._sending, 1):
+        latest_s = self._source.layout.site.control.period_s / 2
+        for count, link in enumerate(k for k in commands if k not in self._sending):
             self._sending.add(link)
-            self._spawn(self._send(link))
-            if count % _BATCH == 0:
-                await asyncio.sleep(_BATCH_GAP_S)
+            self._spawn(self._send(link, min(count // _BATCH * _BATCH_GAP_S, latest_s)))
 
     async def _put_on_record(self, links: list[Link]) -> list[Link]:
         """Returns those that could not be."""
@@ -163,8 +162,9 @@ class AgentWriter:
         self._faults.report("state_dir", None)
         return []
 
-    async def _send(self, link: Link) -> None:
+    async def _send(self, link: Link, delay_s: float) -> None:
         try:
+            await asyncio.sleep(delay_s)
             while command := self._queued.pop(link, None):
                 await self._source.send(link, command)
         finally:

@@ -204,10 +204,10 @@ async def test_a_cap_counts_only_once_read_back(box):
 
 async def test_a_ceiling_is_verified_under_load(box):
     box.gpus[0].ignores_writes, box.gpus[0].busy_pct = 1, 0
-    await box.ask(Terms(None, 1200))
-    assert [(await box.after(1)).custodian for _ in range(4)] == ["agent"] * 4
+    await box.ask(Terms(None, 1200), lease_s=100)
+    assert [(await box.after(5)).custodian for _ in range(4)] == ["agent"] * 4
     box.gpus[0].busy_pct = 90
-    assert [(await box.after(1)).custodian for _ in range(3)] == ["agent", "agent", "refused"]
+    assert [(await box.after(5)).custodian for _ in range(3)] == ["agent", "agent", "refused"]
 
 
 async def test_one_lost_gpu_of_eight(box):
