@@ -1,6 +1,6 @@
 """Cooling moves: how far each lever may go in a plan, and when a plan is worth a write."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,7 +9,10 @@ from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.controller.groups import Groups
 from coldaisle.controller.plan import STARTS_S, Plan, Range
+from coldaisle.controller.trial import Trial, Trials
+from coldaisle.models.learning.cooling import CoolingLearner
 from coldaisle.models.snapshot import Holder, Snapshot
+from coldaisle.models.throttle import ThermalEstimate
 from coldaisle.models.zone_air import ZoneAir
 
 _DAY_S = 86_400.0
@@ -19,6 +22,9 @@ _PLANS_MISSED = 5
 _FIRST_MOVE_S = 240.0
 # Of a step: less than this is the solver's or a register's rounding.
 _SLIVER = 0.1
+_GENTLE_FALL_K, _GENTLE_REST = 2.0, 1.3
+# A trial takes this many writes, and only out of the first half of the day's budget.
+_TRIAL_WRITES = 3
 _FALLBACK = "no recent plan, so the safe value"
 
 
@@ -28,6 +34,7 @@ class CoolingState:
     moved_s: Floats
     """When each actuator was last seen to change."""
     started_s: float
+    trial: Trial
 
 
 class CoolingMoves:
@@ -51,7 +58,10 @@ class CoolingMoves:
         self._unattended = np.minimum(-self._cooler * unattended, self._warmest)
         self._budget: Floats = np.array([a.writes_per_day for a in actuators], float)
         count = len(actuators)
-        self.state = CoolingState(np.full(count, np.nan), np.full(count, -np.inf), np.nan)
+        self._trials = Trials(layout, groups)
+        self.state = CoolingState(
+            np.full(count, np.nan), np.full(count, -np.inf), np.nan, Trial.none(len(layout.zones))
+        )
 
     def propose(self, snapshot: Snapshot, plan: Plan | None) -> tuple[Floats, tuple[str, ...]]:
         """Each actuator's next value (NaN to stay) and the reason for it."""
@@ -61,6 +71,7 @@ class CoolingMoves:
             fill(value, state.value),
             np.where(np.abs(value - state.value) > self._step / 4, time_s, state.moved_s),
             time_s if np.isnan(state.started_s) else state.started_s,
+            state.trial,
         )
         planned_s = self.state.started_s if plan is None else plan.time_s
         if time_s - planned_s > _PLANS_MISSED * self._layout.site.control.plan_period_s:
@@ -80,6 +91,12 @@ class CoolingMoves:
         spare = np.where(at_bound, -_SLIVER, _SLIVER + self._spare(snapshot))
         warmer = rested & (wanted >= np.floor(now + _SLIVER) + 1 + spare)
         cooler = wanted < now - np.where(rested, 0.5, 1.0)
+        # Colder air that only saves energy comes at the envelope's rate of change.
+        gentle = plan.unhurried[self._zone] & ~self._is_fan
+        stride = np.maximum(np.floor(_GENTLE_FALL_K / self._step), 1)
+        due_s = self.state.moved_s + _GENTLE_REST * stride * self._step / self._slew
+        cooler &= ~gentle | (rested & (time_s >= due_s))
+        wanted = np.where(gentle, np.maximum(wanted, np.ceil(now - _SLIVER) - stride), wanted)
         warmth = np.clip(np.floor(wanted + _SLIVER) * self._step, self._coldest, self._warmest)
         reasons = tuple(
             "enough air for the servers' recent peak" if fan else plan.zone_reason[zone]
@@ -113,6 +130,27 @@ class CoolingMoves:
         setpoint = gather(team, groups.teams, fill(as_measured_c, 20.0))
         fan = gather(np.where(self._is_fan, self._zone, -1), len(air.fan), -100 * air.fan)
         return setpoint, Range(-fan.now / 100, -fan.high / 100, -fan.low / 100, fan.move_price)
+
+    def trial(
+        self, snapshot: Snapshot, air: ZoneAir, learner: CoolingLearner, thermal: ThermalEstimate
+    ) -> Trial:
+        """The setpoints on trial, if any."""
+        trial = self.state.trial
+        if snapshot.time_s >= trial.due_s:
+            readings, count = snapshot.actuators, len(air.fan)
+            writes_left = self._budget / 2 - readings.writes_last_day
+            free = self._enabled & (readings.holder <= Holder.OURS) & (writes_left >= _TRIAL_WRITES)
+            team = np.where(self._is_fan, -1, self._groups.zone_team[self._zone])
+            colder_k, warmer_k = (
+                group_min(fill(free * span_k, 0.0), team, count)[self._groups.zone_team]
+                for span_k in (
+                    readings.value - self._coldest,
+                    self._warmest_allowed(snapshot) - readings.value,
+                )
+            )
+            trial = self._trials.next(trial, snapshot, air, learner, thermal, colder_k, warmer_k)
+            self.state = replace(self.state, trial=trial)
+        return trial
 
     def _warmest_allowed(self, snapshot: Snapshot) -> Floats:
         index, unit = self._layout.sensors_with(Role.HEARTBEAT_ARMED)

@@ -4,18 +4,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, fill, group_max, group_sum, spread
+from coldaisle.config.arrays import Bools, Floats, fill, group_sum, spread
 from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
-from coldaisle.config.wiring import Role
 from coldaisle.controller.groups import Groups
 from coldaisle.controller.plan import GroupOutlook, PlanRequest, Range, ZoneOutlook
+from coldaisle.controller.trial import Trial
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.draw import Draw
 from coldaisle.models.room import RATED_OUTSIDE_C, Room
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.models.throttle import ThermalEstimate
-from coldaisle.models.zone_air import ZoneAir, running_room
+from coldaisle.models.zone_air import ZoneAir, running_room, supply_floor_c
 
 # Under the aim, for sensor rounding and the swing between two plans. Twice that on return air.
 _INLET_SPARE_K = 0.5
@@ -41,6 +41,9 @@ class Situation:
     setpoint: Range
     fan: Range
     budget_w: Floats
+    trial: Trial
+    inlet_margin_k: Floats
+    """For each zone, on top of the usual."""
     cooling_w: Floats
 
 
@@ -76,9 +79,6 @@ def _zone_outlook(layout: Layout, now: Situation, room: Room, setpoint_c: Floats
     envelopes = [envelope_of(zone) for zone in zones]
     aim_c = np.array([envelope.inlet_max_c for envelope in envelopes])
     trip_c = np.array([envelope.inlet_trip_c for envelope in envelopes])
-    index, owner = layout.sensors_with(Role.DEW_POINT)
-    dew_point_c = group_max(snapshot.sensors.value[index], owner, count)
-    floor_c = dew_point_c + np.array([zone.dew_point_margin_k for zone in zones])
 
     coil_k = on_return * room.coil_drop_k(air.heat_w, air.fan)
     supply_c = fill(air.supply_c, setpoint_c - coil_k)
@@ -88,6 +88,7 @@ def _zone_outlook(layout: Layout, now: Situation, room: Room, setpoint_c: Floats
     offset_k = np.where(np.isnan(air.setpoint_c), supply_c - setpoint_c + coil_k, offset_k)
     servers_w = group_sum(layout.server_rest_w, layout.server_zone, count)
     rest_w = np.where(np.isin(np.arange(count), layout.server_zone), servers_w, air.heat_w)
+    rest_w = rest_w / room.server_growth(supply_c + air.rise_k / 2)
     return ZoneOutlook(
         supply_c=supply_c,
         offset_k=offset_k,
@@ -97,9 +98,11 @@ def _zone_outlook(layout: Layout, now: Situation, room: Room, setpoint_c: Floats
         peak_heat_w=air.peak_heat_w,
         low_heat_w=air.low_heat_w,
         on_return=on_return,
-        inlet_aim_c=aim_c - _INLET_SPARE_K * (1 + on_return),
+        inlet_aim_c=aim_c - _INLET_SPARE_K * (1 + on_return) - now.inlet_margin_k,
         inlet_limit_c=np.maximum(trip_c - _TRIP_SPARE_K, (aim_c + trip_c) / 2),
-        supply_floor_c=fill(floor_c, -_FAR_K),
+        supply_floor_c=fill(supply_floor_c(layout, snapshot), -_FAR_K),
+        trial_c=fill(now.trial.setpoint_c, 0.0),
+        trial_side=now.trial.side,
     )
 
 

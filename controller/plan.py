@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from coldaisle.config.arrays import Codes, Floats
+from coldaisle.config.arrays import Bools, Codes, Floats
 from coldaisle.models.power import PowerCurve
 from coldaisle.models.room import Room
 
@@ -41,6 +41,10 @@ class ZoneOutlook:
     inlet_aim_c: Any
     inlet_limit_c: Any
     supply_floor_c: Any
+    trial_c: Any
+    """The setpoint on trial."""
+    trial_side: Any
+    """1 while a warmer setpoint is on trial, -1 while a colder one is, else 0."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,8 @@ class Plan:
     fan: Floats
     inlet_c: Floats
     zone_reason: tuple[str, ...]
+    unhurried: Bools
+    """For each zone: no limit calls for colder air, so a fall can keep to the rate of change."""
     clock: Floats
     power_w: Floats
     group_why: Codes
@@ -91,8 +97,9 @@ class Plan:
     @classmethod
     def failed(cls, time_s: float, status: str, solve_ms: float = 0.0) -> Self:
         none = np.empty((0, len(STEPS_S)))
+        codes = np.empty(0, np.uint8)
         return cls(
-            time_s, False, status, solve_ms, none, none, none, (), none, none, np.empty(0, np.uint8)
+            time_s, False, status, solve_ms, none, none, none, (), codes > 0, none, none, codes
         )
 
     def step_at(self, time_s: float) -> int:

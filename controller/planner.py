@@ -14,6 +14,7 @@ from typing import Any
 import casadi as ca
 import numpy as np
 
+from coldaisle.config.arrays import Bools, group_sum
 from coldaisle.config.layout import Layout
 from coldaisle.controller.groups import Groups
 from coldaisle.controller.plan import STARTS_S, STEPS_S, Plan, PlanRequest, Range
@@ -30,10 +31,13 @@ _INLET_LIMIT_PER_K = 1000.0
 _DEW_POINT_PER_K = 100.0
 _BUDGET_PER_PERCENT = 500.0
 _AIR_SHORTAGE_PER_PERCENT = 0.5
+# Above the energy that is in doubt, and below every limit.
+_TRIAL_PER_K = 1.0
 _SETPOINT_MOVE_PER_K = 0.03
 _FAN_MOVE_PER_SHARE = 0.3
 
 _IMMINENT_S = 240.0
+_HURRY_K = 0.5
 _MAX_ITERATIONS = 200
 # A dual below this is the interior-point method's residue, not a limit that binds.
 _BINDING_PRICE = 1e-3
@@ -71,6 +75,7 @@ class Planner:
             zone_reason=tuple(
                 self._reason(zone, request, solution) for zone in range(len(self._layout.zones))
             ),
+            unhurried=self._unhurried(request, solution),
             clock=values["clock"],
             power_w=values["power"],
             group_why=np.where(
@@ -78,9 +83,20 @@ class Planner:
             ).astype(np.uint8),
         )
 
+    def _unhurried(self, request: PlanRequest, solution: Solution) -> Bools:
+        prices, zones, team = solution.prices, request.zones, self._groups.zone_team
+        price = (prices["inlet_aim"] + prices["inlet_limit"]).sum(axis=1)
+        price += group_sum(prices["gpu_heat"].sum(axis=1), self._groups.zone, len(team))
+        over_k = zones.supply_c + zones.rise_k - zones.inlet_aim_c
+        return ~np.isin(team, team[(price > _BINDING_PRICE) | (over_k > _HURRY_K)])
+
     def _reason(self, zone: int, request: PlanRequest, solution: Solution) -> str:
         """The limit that costs most, in words."""
         prices, zones = solution.prices, request.zones
+        last_c = solution.values["setpoint"][self._groups.zone_team[zone], -1]
+        if zones.trial_side[zone] and abs(last_c - zones.trial_c[zone]) < 0.25:
+            side = "warmer" if zones.trial_side[zone] > 0 else "colder"
+            return f"trying {last_c:.1f} °C for a while, to learn whether {side} air is cheaper"
         inlet_c, aim_c = solution.values["inlet"][zone].max(), zones.inlet_aim_c[zone]
         inlet = f"as warm as the inlet limit allows: the hottest will reach {inlet_c:.1f} °C"
         if inlet_c > aim_c + 0.2:
@@ -140,6 +156,10 @@ def _formulate(groups: Groups, example: PlanRequest) -> Program[PlanRequest]:
     inlet, power_w = ca.horzcat(*inlets), ca.horzcat(*powers)
     program.output("inlet", inlet)
     program.output("power", power_w)
+
+    astray_k = setpoint[groups.zone_team.tolist(), :] - zones.trial_c
+    astray_k = soft_max(astray_k, -astray_k, 0.1) * zones.trial_side**2
+    program.cost += _TRIAL_PER_K * ca.dot(zone_share, astray_k)
 
     hot_rise_k = ca.mtimes(in_zone.T, inlet) + outlook.hot_k_per_w * power_w
     limit = program.soft_limit

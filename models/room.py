@@ -20,6 +20,11 @@ def soft_max(a: Any, b: Any, width: float) -> Any:
     return (a + b + ((a - b) ** 2 + width**2) ** 0.5) / 2
 
 
+def fan_warmth_k(inlet_c: Any) -> Any:
+    """How far the inlet is into the range where chassis fans speed up: twice as fast past 30 °C."""
+    return soft_max(inlet_c - _FANS_WAKE_C, 0, 2.0) + soft_max(inlet_c - _FANS_RACE_C, 0, 2.0)
+
+
 def _exp(x: Any) -> Any:
     return np.e**x
 
@@ -38,6 +43,7 @@ class Room:
     cop_loss_per_outside_k: Any
     fan_w: Any
     server_power_per_k: Any
+    server_slope_per_k: Any
 
     @classmethod
     def prior(cls, layout: Layout) -> Self:
@@ -64,6 +70,7 @@ class Room:
             cop_loss_per_outside_k=np.array([m.cop_loss_per_outside_k for m in models]),
             fan_w=np.array([m.fan_power_share for m in models]) * capacity_w,
             server_power_per_k=np.array([m.server_power_per_k for m in models]),
+            server_slope_per_k=np.array([m.server_slope_per_k for m in models]),
         )
 
     @property
@@ -92,12 +99,16 @@ class Room:
         return soft_max(shortfall, 0, 0.04) / (AIR_J_PER_M3_K * self.server_m3_per_j)
 
     def server_growth(self, inlet_c: Any) -> Any:
-        """Server power over that with cold air: chassis fans and leakage, steeper past 30 °C."""
-        warm_k = soft_max(inlet_c - _FANS_WAKE_C, 0, 2.0) + soft_max(inlet_c - _FANS_RACE_C, 0, 2.0)
-        return 1 + self.server_power_per_k * warm_k
+        """Server power over that at 23 °C or so: chassis fans and leakage."""
+        steady = _exp(self.server_slope_per_k * (inlet_c - _FANS_WAKE_C))
+        return steady * (1 + self.server_power_per_k * fan_warmth_k(inlet_c))
 
-    def cooling_power_w(self, heat_w: Any, supply_c: Any, outside_c: Any, fan: Any) -> Any:
-        """P = Q / COP + P_fan v³, with COP = COP₀ exp(g (T_supply - 18) - l (T_outside - 25))."""
+    def compressor_w(self, heat_w: Any, supply_c: Any, outside_c: Any) -> Any:
+        """Q / COP, with COP = COP₀ exp(g (T_supply - 18) - l (T_outside - 25))."""
         gain = self.cop_gain_per_k * (supply_c - RATED_SUPPLY_C)
         loss = self.cop_loss_per_outside_k * (outside_c - RATED_OUTSIDE_C)
-        return heat_w * _exp(loss - gain) / self.cop + self.fan_w * fan**3
+        return heat_w * _exp(loss - gain) / self.cop
+
+    def cooling_power_w(self, heat_w: Any, supply_c: Any, outside_c: Any, fan: Any) -> Any:
+        """P = Q / COP + P_fan v³."""
+        return self.compressor_w(heat_w, supply_c, outside_c) + self.fan_w * fan**3

@@ -1,6 +1,7 @@
 """Each zone's air as measured, and where it departs from the room model."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.models.room import AIR_J_PER_M3_K, RATED_OUTSIDE_C, Room
 from coldaisle.models.snapshot import Snapshot
+from coldaisle.models.zone_meters import ZoneMeters
 
 _SMOOTHING_TAU_S = 60.0
 _OFFSET_TAU_S = 300.0
@@ -26,6 +28,8 @@ _PEAK_TAU_S = 3600.0
 _SATURATED_K = 1.5
 # What is allowed for recirculation where no inlet is measured.
 _UNMEASURED_RISE_K = 5.0
+# A zone's heat still counts as measured with this much of it put down to unread GPUs.
+_GUESSED_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class ZoneAir:
     """Share of full speed, on the units that run."""
     running_share: Floats
     heat_w: Floats
+    measured_heat_w: Floats
+    """Not smoothed, and NaN rather than a stand-in."""
     peak_heat_w: Floats
     """A slowly fading maximum: what airflow must be ready for."""
     low_heat_w: Floats
@@ -54,6 +60,8 @@ class ZoneAir:
     """Return over supply, less what heat and airflow explain."""
     slow_supply_c: Floats
     outside_c: Floats
+    supply_lost: Bools
+    """It has supply sensors but none is trusted, so `supply_c` rests on a stand-in."""
 
     @property
     def saturated(self) -> Bools:
@@ -80,6 +88,14 @@ def hottest_inlet_c(layout: Layout, snapshot: Snapshot) -> Floats:
     return group_max(snapshot.sensors.value[index], zone, len(layout.zones))
 
 
+def supply_floor_c(layout: Layout, snapshot: Snapshot) -> Floats:
+    """The coldest supply that stays dry. NaN where no dew point is read."""
+    index, zone = layout.sensors_with(Role.DEW_POINT)
+    margin_k = np.array([zone.dew_point_margin_k for zone in layout.site.zones.values()])
+    floor_c: Floats = group_max(snapshot.sensors.value[index], zone, len(margin_k)) + margin_k
+    return floor_c
+
+
 class ZoneAirTracker:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -88,7 +104,9 @@ class ZoneAirTracker:
         self._unit_w = np.array([unit.capacity_kw for unit in units], float)
         on_return = np.array([unit.controls == "return" for unit in units], float)
         self.on_return: Bools = group_max(on_return, layout.unit_zone, self._zones) > 0
-        self._has_servers = np.isin(np.arange(self._zones), layout.server_zone)
+        self._meters = ZoneMeters(layout)
+        sensed = layout.unit_zone[layout.sensors_with(Role.SUPPLY)[1]]
+        self._has_supply = np.isin(np.arange(self._zones), sensed)
         self._reach = {
             lever: np.array(
                 [
@@ -103,7 +121,8 @@ class ZoneAirTracker:
             .T
             for lever in ("setpoint", "fan")
         }
-        self.state = ZoneAir(np.nan, *(missing(self._zones) for _ in range(14)))
+        blanks: list[Any] = [*(missing(self._zones) for _ in range(15)), self._has_supply]
+        self.state = ZoneAir(np.nan, *blanks)
 
     def update(self, snapshot: Snapshot, room: Room) -> ZoneAir:
         was = self.state
@@ -122,9 +141,9 @@ class ZoneAirTracker:
         return_c = self._unit_mean(snapshot, Role.RETURN, running)
         inlet_c = hottest_inlet_c(self._layout, snapshot)
         air_heat_w = np.maximum(return_c - supply_c, 0) * AIR_J_PER_M3_K * room.airflow_m3_s * fan
-        air_heat_w = fill(air_heat_w, room.capacity_w / 2)
-        heat_w = np.where(self._has_servers, self._server_heat_w(snapshot), air_heat_w)
+        heat_w, measured_heat_w = self._heat_w(snapshot, air_heat_w, room)
         heat_w = smooth(was.heat_w, heat_w, quick)
+        supply_lost = self._has_supply & np.isnan(supply_c)
 
         governed_c = np.where(self.on_return, return_c, supply_c)
         tau_s = np.where(self.on_return, room.return_tau_s, room.supply_tau_s)
@@ -148,6 +167,7 @@ class ZoneAirTracker:
             fan=fan,
             running_share=running_share,
             heat_w=heat_w,
+            measured_heat_w=measured_heat_w,
             peak_heat_w=np.maximum(heat_w, smooth(was.peak_heat_w, heat_w, fading)),
             low_heat_w=np.minimum(heat_w, smooth(was.low_heat_w, heat_w, fading)),
             supply_c=smooth(was.supply_c, supply_c, quick),
@@ -158,13 +178,25 @@ class ZoneAirTracker:
             drop_k=drop_k,
             slow_supply_c=smooth(was.slow_supply_c, supply_c, slow),
             outside_c=smooth(was.outside_c, outside_c, slow),
+            supply_lost=supply_lost,
         )
         return self.state
 
-    def _server_heat_w(self, snapshot: Snapshot) -> Floats:
-        layout, power_w = self._layout, snapshot.gpus.power_w
+    def _heat_w(self, snapshot: Snapshot, air_w: Floats, room: Room) -> tuple[Floats, Floats]:
+        """To plan with, and as measured: from its servers, else its meters, else its air."""
+        layout, meters, power_w = self._layout, self._meters, snapshot.gpus.power_w
         gpus_w = layout.sum_by_server(fill(power_w, layout.gpu_max_w))
-        return group_sum(gpus_w + layout.server_rest_w, layout.server_zone, self._zones)
+        servers_w = group_sum(gpus_w + layout.server_rest_w, layout.server_zone, self._zones)
+        guessed_w = group_sum(np.isnan(power_w) * layout.gpu_max_w, layout.gpu_zone, self._zones)
+        measured_w = np.where(guessed_w <= _GUESSED_SHARE * servers_w, servers_w, np.nan)
+        if meters.has_servers.all():
+            return servers_w, measured_w
+        unlisted_w = np.where(meters.has_it, meters.it_w(snapshot.sensors.value), air_w)
+        assumed_w = fill(fill(unlisted_w, air_w), room.capacity_w / 2)
+        return (
+            np.where(meters.has_servers, servers_w, assumed_w),
+            np.where(meters.has_servers, measured_w, unlisted_w),
+        )
 
     def _setting(self, snapshot: Snapshot, lever: str) -> Floats:
         actuator, zone = self._reach[lever]

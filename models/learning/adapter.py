@@ -1,6 +1,6 @@
 """The learning adapter: what the controller believes now, and whether to go on believing it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.commands import Event
 from coldaisle.models.demand import Served
+from coldaisle.models.learning.cooling import CoolingLearner, CoolingLearnerState
 from coldaisle.models.learning.parameters import Parameters
 from coldaisle.models.learning.serving import ServingLearner, ServingLearnerState
 from coldaisle.models.snapshot import Snapshot
@@ -30,6 +31,7 @@ class Trust:
 @dataclass(frozen=True)
 class AdapterState:
     serving: ServingLearnerState
+    cooling: CoolingLearnerState
     trust: Trust
 
 
@@ -38,22 +40,29 @@ class Adapter:
         self._layout, self._prior = layout, Beliefs.prior(layout)
         self._learning = layout.site.control.learning
         self._serving = ServingLearner(layout, self._prior)
+        self.cooling = CoolingLearner(layout, self._prior.room)
         self._trust = Trust(False, 0.0)
         self.refresh()
 
     @property
     def state(self) -> AdapterState:
-        return AdapterState(self._serving.state, self._trust)
+        return AdapterState(self._serving.state, self.cooling.state, self._trust)
 
     @state.setter
     def state(self, state: AdapterState) -> None:
         self._serving.state, self._trust = state.serving, state.trust
+        self.cooling.state = state.cooling
         self.refresh()
 
     @property
     def parameters(self) -> dict[str, Parameters]:
         """All that is learned here, to save or to seed. Call `refresh` after seeding."""
-        return {"latency": self._serving.latency, "power": self._serving.power}
+        return {
+            "latency": self._serving.latency,
+            "power": self._serving.power,
+            "cooling": self.cooling.cooling,
+            "growth": self.cooling.growth,
+        }
 
     @property
     def latency_wrong(self) -> Bools:
@@ -65,7 +74,7 @@ class Adapter:
         return self._trust.wrong
 
     def refresh(self) -> None:
-        self.beliefs = self._serving.apply(self._prior)
+        self.beliefs = replace(self._serving.apply(self._prior), room=self.cooling.room())
 
     def watch(self, snapshot: Snapshot) -> None:
         if self._learning and self._layout.instances:
@@ -85,6 +94,8 @@ class Adapter:
             self._serving.review(span_s, served, np.ones_like(was_wrong))
             changed = np.flatnonzero(was_wrong ^ self._serving.wrong).tolist()
             events += tuple(map(self._latency_event, changed))
+        if self._learning and air:
+            self.cooling.review(span_s, snapshot, air)
         self.refresh()
         return events
 
