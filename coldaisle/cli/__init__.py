@@ -8,9 +8,11 @@ from coldaisle.cli.agent import agent
 from coldaisle.cli.certs import certs
 from coldaisle.cli.check import check
 from coldaisle.cli.clear import clear
+from coldaisle.cli.cosim import cosim
 from coldaisle.cli.discover import discover
 from coldaisle.cli.export import export
 from coldaisle.cli.init import init
+from coldaisle.cli.limit import limit
 from coldaisle.cli.plant import plant
 from coldaisle.cli.release import release
 from coldaisle.cli.replay import replay
@@ -38,10 +40,12 @@ app.command()(discover)
 app.command()(run)
 app.command()(release)
 app.command()(clear)
+app.command()(limit)
 app.command()(export)
 app.command()(agent)
 app.command()(certs)
 app.command()(simulate)
+app.command()(cosim)
 app.command()(plant)
 
 

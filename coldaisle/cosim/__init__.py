@@ -1,0 +1,1 @@
+"""Co-simulation: an outside plant closes the loop, one JSON line each way (docs/cosim.md)."""
