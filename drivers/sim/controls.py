@@ -158,9 +158,9 @@ class RouterPanel:
         self._expires_s = np.inf
 
     def set_weights(self, share: Floats) -> None:
-        """NaN is as found. HAProxy takes whole numbers."""
+        """NaN is as found. HAProxy takes whole numbers, and only a share of 0 drains."""
         weight = np.where(np.isnan(share), FOUND_WEIGHT, np.rint(share * FOUND_WEIGHT))
-        self._fleet.engines["weight"] = np.minimum(np.maximum(weight, 0), _MAX_WEIGHT)
+        self._fleet.engines["weight"] = np.minimum(np.maximum(weight, share > 0), _MAX_WEIGHT)
 
     def set_limits(self, concurrency: Floats) -> None:
         """NaN is no limit."""
@@ -179,7 +179,7 @@ class RouterPanel:
         self.set_weights(settings[0])
         self.set_limits(settings[1])
         self.set_variants(settings[2])
-        self.held = ~np.isnan(settings).all(axis=0)
+        self.held[:] = ~np.isnan(settings).all(axis=0)
         self._expires_s = now_s + approved.lease_s
 
     def lapse(self, now_s: float) -> None:

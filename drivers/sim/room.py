@@ -12,12 +12,12 @@ from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.compiled import Row, Table, columns, compiled, table
 from coldaisle.drivers.sim.servers import ROOM_C
 
-_AIR_J_PER_M3_K = 1206.0
+AIR_J_PER_M3_K = 1206.0
 _SERVER_M3_PER_J = 0.06e-3
-_SERVER_RISE_K = 1 / (_AIR_J_PER_M3_K * _SERVER_M3_PER_J)
+_SERVER_RISE_K = 1 / (AIR_J_PER_M3_K * _SERVER_M3_PER_J)
 _RECIRCULATION_K = 5.0
 _RETURN_TAU_S, _INLET_TAU_S, _FAN_TAU_S = 600.0, 20.0, 15.0
-_DEAD_TIME_S = 30
+DEAD_TIME_S = 30
 _FAN_SHARE_OF_CAPACITY = 0.05 * 128 / 180
 """5% of a reference row's nameplate, over the capacity that cools it."""
 _RETURN_GAIN, _RETURN_RESET_S, _COLDEST_SUPPLY_C = 1.5, 600.0, 12.0
@@ -28,7 +28,7 @@ _UNIT = columns(
     "rated_w airflow_m3_s supply_tau_s rated_cop setpoint_c fan_pct "
     "capacity_w supply_floor_c filter fan reset_c supply_c fan_w chiller_w energy_j rejected_j",
     "zone on_return running",
-    delayed_c=_DEAD_TIME_S,
+    delayed_c=DEAD_TIME_S,
 )
 _ZONE = columns(
     "mass_j_per_k inlet_max_c unlisted_w it_w heat_w removed_w airflow_m3_s supply_c return_c "
@@ -73,7 +73,7 @@ class Room:
             count + 1,
             _ZONE,
             cooled=airflow > 0,
-            mass_j_per_k=airflow * _AIR_J_PER_M3_K * _RETURN_TAU_S * error,
+            mass_j_per_k=airflow * AIR_J_PER_M3_K * _RETURN_TAU_S * error,
             unlisted_w=group_sum(rated_w, layout.unit_zone, count + 1) * empty * _UNLISTED_LOAD,
             inlet_max_c=[*limits_c, np.inf],
             supply_c=ROOM_C,
@@ -94,7 +94,7 @@ class Room:
         self.site = table(1, _SITE, haste=1.0)
 
     def step(self, servers: Table, second: int) -> None:
-        _air(self.units, self.zones, servers, self.site, second % _DEAD_TIME_S)
+        _air(self.units, self.zones, servers, self.site, second % DEAD_TIME_S)
         _meter(self.budgets, servers, self.site)
 
 
@@ -115,7 +115,7 @@ def _air(units: Table, zones: Table, servers: Table, sites: Table, slot: int) ->
         if not zone.cooled:
             site.vented_j += zone.heat_w
             continue
-        drop_k = zone.removed_w / max(zone.airflow_m3_s * _AIR_J_PER_M3_K, 1e-9)
+        drop_k = zone.removed_w / max(zone.airflow_m3_s * AIR_J_PER_M3_K, 1e-9)
         zone.supply_c = zone.return_c - drop_k
         unsupplied = max(1 - zone.airflow_m3_s / max(zone.it_w * _SERVER_M3_PER_J, 1e-9), 0.0)
         zone.starved_k = unsupplied * max(drop_k, _SERVER_RISE_K)
@@ -143,7 +143,7 @@ def _cool(unit: Row, zone: Row, site: Row, slot: int) -> None:
     unit.delayed_c[slot] = wanted_c
     unit.fan += (unit.running * unit.fan_pct / 100 - unit.fan) / _FAN_TAU_S
     airflow_m3_s = unit.airflow_m3_s * unit.fan * unit.filter
-    w_per_k = max(airflow_m3_s * _AIR_J_PER_M3_K, 1e-9)
+    w_per_k = max(airflow_m3_s * AIR_J_PER_M3_K, 1e-9)
 
     supply_c = unit.supply_c + site.haste * (delayed_c - unit.supply_c) / unit.supply_tau_s
     supply_c = max(supply_c, unit.supply_floor_c, zone.return_c - unit.capacity_w / w_per_k)

@@ -97,7 +97,8 @@ class _Gpus:
                 memory_c=float(shown.memory_c[slot]),
                 margin_k=float(shown.margin_k[slot]),
                 power_w=round(float(shown.power_w[slot]), 3),
-                clock_mhz=float(shown.clock_mhz[slot]),
+                # A new ceiling shows at once, as on a GPU, and not at the next second.
+                clock_mhz=float(np.fmin(shown.clock_mhz[slot], self._live.ceiling_mhz[slot])),
                 utilisation=float(shown.utilisation[slot]),
                 throttling=bool(shown.throttling[slot]),
                 cap_w=float(cap_w[slot]),

@@ -1,9 +1,14 @@
 import dataclasses
 
 import numpy as np
+import pytest
 
+from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.hall import Hall
+from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.models.commands import Orders, Proposal
-from coldaisle.models.snapshot import Holder
+from coldaisle.models.snapshot import Holder, Quality
+from coldaisle.safety.approved import SteeringWrites
 from coldaisle.safety.interlock import Interlock
 
 
@@ -61,3 +66,63 @@ def test_an_expired_lease_falls_to_its_share_and_never_rises_above_it(hall_for):
     assert hall.read().gpus.cap_w[:4].tolist() == [500, 500, 700, 700]
     hall.apply(approval(hall, cap_w=300, gpu_release=True))
     assert (set(hall.read().gpus.cap_w), set(hall.read().gpus.holder)) == ({700}, {Holder.NOBODY})
+
+
+def steer(hall, **values):
+    writes = SteeringWrites.none(len(hall.layout.instances))
+    for name, value in values.items():
+        getattr(writes, name)[:] = value
+    hall.apply(dataclasses.replace(approval(hall), steering=writes))
+    return hall.read().steering
+
+
+def test_weights_and_limits_lapse_with_the_lease_and_variants_stay(hall_for):
+    hall, nan = hall_for(), np.nan
+    asked = {"weight": [0.333, 9, 1e-4, nan], "concurrency": [nan, 7, nan, nan]}
+    shown = steer(hall, **asked, variant=[nan, nan, 2, nan])
+    assert shown.weight.tolist() == [0.33, 2.56, 0.01, 1]
+    assert shown.holder.tolist() == [Holder.OURS] * 3 + [Holder.NOBODY]
+    assert (shown.switching.tolist(), set(shown.kept)) == ([0, 0, 1, 0], {1})
+    hall.advance(25)
+    assert hall.read().steering.concurrency.tolist() == [np.inf, 7, np.inf, np.inf]
+    hall.advance(75)
+    shown = hall.read().steering
+    assert (set(shown.weight), set(shown.concurrency)) == ({1}, {np.inf})
+    assert shown.variant.tolist() == [0, 0, 2, 0]
+    assert (shown.holder == Holder.OURS).tolist() == [False, False, True, False]
+    assert 0.85 < hall.totals().quality < 1
+
+    assert set(steer(hall, weight=0, variant=2, release=True).weight) == {1}
+    hall.advance(30)
+    assert not hall.read().steering.variant.any()
+
+
+def test_the_routers_queue_shows_in_its_readings_and_not_the_engines(hall_for):
+    hall = hall_for()
+    hall.advance(1)
+    before = hall.read().serving.ttft.over_upper
+    hall.force(concurrency=4)
+    hall.advance(120)
+    shown, serving = hall.read().steering, hall.read().serving
+    assert shown.sessions.tolist() == (serving.running + serving.waiting).tolist() == [4] * 4
+    assert shown.queued.sum() == hall.machinery.fleet.pools["queued"][0] > 100
+    assert (shown.queue_s > 5).all() and (serving.ttft.over_upper == before).all()
+    assert hall.totals().slo_violation_rate > 0.9
+
+
+def test_a_rested_instance_idles_with_its_clock_parked(hall_for):
+    hall = hall_for()
+    hall.force(weight=[0, 1, 1, 1])
+    hall.advance(200)
+    assert hall.truth().gpu_power_w[:8] == pytest.approx(120, rel=0.03)
+    assert hall.read().gpus.clock_mhz.tolist() == [345] * 8 + [1980] * 24
+
+
+def test_a_pool_without_a_router_shows_and_takes_nothing():
+    site = reference_site(16)
+    pools = {"chat": site.pools["chat"].model_copy(update={"router": None})}
+    hall = Hall(Layout(site.model_copy(update={"pools": pools})), "day", 0, 1)
+    shown = steer(hall, weight=0)
+    assert set(shown.quality) == {Quality.MISSING} and np.isnan(shown.weight).all()
+    hall.advance(30)
+    assert hall.totals().slo_violation_rate < 0.05

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from coldaisle.config.wiring import Role
+from coldaisle.drivers.sim.reference import reference_site
+from coldaisle.drivers.sim.true_site import true_site
 
 
 def test_static_throttles_in_the_hot_hall_whatever_its_setpoint(hall_for):
@@ -84,3 +86,100 @@ def test_bad_sensors_drop_out_freeze_and_spike(hall_for):
     assert max(np.abs(s.sensors.value[inlets] - 20).max() for s in snapshots) > 20
     assert 0 < np.mean([s.serving.age_s > 0 for s in snapshots]) < 0.05
     assert hall.totals().max_gpu_temp_c < 80
+
+
+def each_second(hall, look):
+    rows = []
+    while hall.time_s < hall.duration_s:
+        rows.append(look(hall).copy())
+        hall.advance(1)
+    return np.array(rows)
+
+
+def test_the_power_failure_signals_three_quarters_of_statics_draw(hall_for):
+    starts = set()
+    for seed in range(3):
+        hall = hall_for("power-failure", seed=seed, hours=0.5)
+        points = hall.layout.sensors_with(Role.BUDGET_LIMIT)[0]
+        rows = each_second(hall, lambda hall: hall.machinery.room.budgets[:-1])
+        cut = np.flatnonzero(rows["limit_w"][:, 0] < 16_000)
+        assert len(cut) == hall.totals().over_budget_s == 450 and cut[0] % 2 == 1
+        assert rows["limit_w"][cut[0]] == pytest.approx(0.75 * rows["power_w"][cut + 1].mean(0))
+        starts.add(cut[0])
+    assert len(starts) > 1 and hall.layout.site.control.period_s == 2
+
+    hall = hall_for("power-failure", seed=seed, hours=0.5)
+    for seconds, limit_w in ((cut[0] - 1, 16_000), (1, rows["limit_w"][cut[0]]), (450, 16_000)):
+        hall.advance(seconds)
+        assert hall.read().sensors.value[points] == pytest.approx(limit_w, rel=0.02)
+
+
+def test_cooling_fails_in_part_everywhere_and_then_wholly_in_one_zone(hall_for):
+    failed, usual = (
+        each_second(hall_for(name, hours=2), lambda hall: hall.machinery.room.zones[:-1])
+        for name in ("cooling-failure", "day")
+    )
+    start = np.flatnonzero(failed["removed_w"][:, 0] != usual["removed_w"][:, 0])[0]
+    assert abs(start - 2700) <= 32
+    during = slice(start, start + 1800)
+    assert failed["removed_w"][during].max(0) == pytest.approx(
+        0.75 * usual["heat_w"][during].mean(0)
+    )
+    lost = failed["removed_w"] == 0
+    assert sorted(lost.sum(0)) == [0, 180] and not lost[: start + 1800].any()
+
+
+def test_oversubscription_adds_servers_load_and_cooling_but_no_power(hall_for):
+    crowded, usual = (hall_for(name, gpus=80) for name in ("oversubscribed", "day"))
+    site = crowded.layout.site
+    assert len(crowded.layout.servers) == 14
+    assert [budget.limit_kw for budget in site.budgets.values()] == [40, 40]
+    assert sum(unit.capacity_kw for unit in site.units.values()) == pytest.approx(1.4 * 112.5)
+    assert crowded.truth().request_rate == pytest.approx(1.4 * usual.truth().request_rate, rel=0.03)
+
+
+def test_a_job_goes_at_the_pace_of_its_slowest_gpu(hall_for):
+    hall = hall_for("mixed", gpus=64)
+    job = np.flatnonzero(hall.layout.gpu_job == 0)
+    assert len(set(hall.layout.gpu_zone[job])) == 2
+    clock_mhz = np.full(64, np.nan)
+    clock_mhz[job[-1]] = 990
+    hall.force(clock_mhz=clock_mhz)
+    hall.advance(50)
+    assert hall.totals().opaque_speed == pytest.approx(0.5)
+    assert hall.read().gpus.utilisation[job].tolist() == [0.5] * 15 + [1]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "slowed", "other"),
+    [("mixed", "assist", "chat"), ("disaggregated", "decode", "prefill")],
+)
+def test_each_pool_is_judged_on_its_own(hall_for, scenario, slowed, other):
+    hall = hall_for(scenario, gpus=64)
+    layout = hall.layout
+    in_pool = [layout.servers[s].group.pool == slowed for s in layout.gpu_server]
+    hall.force(clock_mhz=np.where(in_pool, 0, np.nan))
+    hall.advance(300)
+    totals = hall.totals()
+    assert (
+        totals.pools[other].slo_violation_rate
+        < 0.01
+        < 0.5
+        < totals.pools[slowed].slo_violation_rate
+    )
+    visits = 2 if scenario == "disaggregated" else 1
+    assert sum(pool.requests for pool in totals.pools.values()) == visits * totals.requests
+
+
+def test_the_true_site_differs_only_in_knowing_the_plant():
+    site, plain = true_site(64, "drift"), reference_site(64, "drift")
+    gpu, zone, pool = (
+        t.model for t in (site.gpu_types["h100"], site.zones["zone-1"], site.pools["chat"])
+    )
+    assert (gpu.fast_k_per_w, gpu.slow_k_per_w, gpu.tau_s) == pytest.approx(
+        (1.3 * 0.025, 1.3 * 0.038, 1.3 * 30.5), rel=0.1
+    )
+    assert (zone.cop, zone.return_tau_s) == pytest.approx((2.8, 780))
+    assert (pool.prefill_ms_per_token, pool.decode_ms) == pytest.approx((0.13, 1.3 * 29.5))
+    models = {name: {"__all__": {"model"}} for name in ("gpu_types", "zones", "pools")}
+    assert site.model_dump(exclude=models) == plain.model_dump(exclude=models)
