@@ -3,10 +3,12 @@
 import asyncio
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
 
 import numpy as np
+from yarl import URL
 
 from coldaisle.config.compute import Pool
 from coldaisle.config.layout import Layout
@@ -97,8 +99,12 @@ def _cut_down(
 
 
 class ServingSource:
-    def __init__(self, layout: Layout, clock: Clock) -> None:
-        self._layout, self._clock = layout, clock
+    """`port_offset` says how far above its usual port an instance's present variant listens."""
+
+    def __init__(
+        self, layout: Layout, clock: Clock, port_offset: Callable[[int], int] = lambda _: 0
+    ) -> None:
+        self._layout, self._clock, self._port_offset = layout, clock, port_offset
         count = len(layout.instances)
         self._taken_s = np.full(count, -np.inf)
         self._quality = np.full(count, Quality.MISSING, np.uint8)
@@ -124,7 +130,7 @@ class ServingSource:
 
     async def _poll(self, client: HttpClient, i: int) -> None:
         try:
-            page = await _scrape(client, self._layout, i)
+            page = await _scrape(client, self._layout, i, self._port_offset(i))
         except ScrapeError as error:
             self._faults.report(_key(self._layout, i), str(error))
             if not isinstance(error, NoAnswerError):
@@ -158,10 +164,12 @@ async def probe_serving(layout: Layout) -> list[ProbeResult]:
         return await asyncio.gather(*map(probe, range(len(layout.instances))))
 
 
-async def _scrape(client: HttpClient, layout: Layout, i: int) -> EnginePage:
+async def _scrape(client: HttpClient, layout: Layout, i: int, port_offset: int = 0) -> EnginePage:
     instance = layout.instances[i]
     pool = layout.site.pools.get(layout.servers[instance.server].group.pool or "")
-    return read_engine_page(await client.get(instance.metrics_url, MAX_PAGE_BYTES), pool)
+    url = URL(instance.metrics_url)
+    url = url.with_port((url.port or 0) + port_offset) if port_offset else url
+    return read_engine_page(await client.get(str(url), MAX_PAGE_BYTES), pool)
 
 
 def _key(layout: Layout, i: int) -> str:
