@@ -42,6 +42,14 @@ class Pool(Section):
 
     router: str | None = None
     """A key of `[routers]`. Without one, the pool is steered by its clocks alone."""
+    backend: str | None = None
+    """Its HAProxy backend. The pool's own name by default."""
+    router_server: str | None = None
+    """Each instance's name there: "{name}" by default, or "{name}-{index}" for several."""
+    live_cap: bool = False
+    """Its engines are SGLang, and take `max_running_requests_cap` while they run."""
+    admin_token_file: Path | None = None
+    """Holds the bearer token for commands to its engines, if not that of `[engines]`."""
     peak_instances: Annotated[int, Field(ge=1)] | None = None
     """How many instances carry the peak at full speed. Unless a keeper is proven to guard the
     router, no fewer are left in service. All of them by default."""
@@ -50,6 +58,10 @@ class Pool(Section):
     router, no lower limit is set. No limit by default."""
     variants: tuple[Variant, ...] = ()
     """Faster forms of the model, for emergencies."""
+    switch_command: tuple[str, ...] = ()
+    """A program and its arguments, to switch a drained instance in place of vLLM's sleep."""
+    switch_timeout_s: Annotated[float, Field(gt=0, le=3600)] = 300.0
+    """Allowed for the drain, and as long again for the switch."""
     min_quality: Fraction = 1.0
     """No variant of lower quality is ever used."""
     model: PoolModel = PoolModel()

@@ -1,11 +1,53 @@
 """Routers and model variants: the means by which serving is steered."""
 
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from coldaisle.config.loopback import is_loopback
 from coldaisle.config.section import Fraction, NonNegative, Positive, Section
+
+USUAL = "usual"
+"""What `switch_command` is told for variant 0."""
+
+HAPROXY_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,200}")
+"""All that HAProxy allows in a name. It leaves no way to end a command or start another."""
+
+
+def socket_address(text: str) -> str | tuple[str, int]:
+    """A Unix socket's path, or a host and port. Raises ValueError."""
+    if text.startswith("/") and text.isprintable():
+        return text
+    host, _, port = text.rpartition(":")
+    host = host.strip("[]")
+    if not (host and re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 65536):
+        raise ValueError("should be a full path such as /run/haproxy/admin.sock, or 127.0.0.1:PORT")
+    if not is_loopback(host):
+        raise ValueError(
+            "HAProxy's runtime API has no sign-in, so it is used on loopback only: "
+            "run `coldaisle keeper` beside HAProxy"
+        )
+    return host, int(port)
+
+
+def _socket(text: str) -> str:
+    socket_address(text)
+    return text
 
 
 class Router(Section):
-    socket: str | None = None
-    """HAProxy's runtime API at `level admin`: a path, or `host:port`."""
+    """One of `socket`, `keeper` and `echo` says how it is reached. With none, it is simulated."""
+
+    socket: Annotated[str, AfterValidator(_socket)] | None = None
+    """HAProxy's runtime API at `level admin`: a path, or `host:port` on loopback."""
+    keeper: str | None = None
+    """The URL of a `coldaisle keeper` beside HAProxy. It takes the `[agents]` credentials."""
+    publish: Path | None = None
+    """A JSON file that is kept current with the approved weights."""
+    echo: Path | None = None
+    """For any other router: where it copies `publish` once it has applied it."""
 
 
 class Variant(Section):
@@ -18,3 +60,16 @@ class Variant(Section):
     quality: Fraction
     switch_s: NonNegative = 10.0
     """Once drained."""
+    port_offset: Annotated[int, Field(gt=-65535, lt=65535)] = 0
+    """How far above the usual model's port this variant's own process listens."""
+
+
+def fill_in(template: str, **values: object) -> str:
+    """Replaces each `{key}`, in one pass, so that no value is itself taken for a template."""
+    return re.sub(r"\{(\w+)\}", lambda found: str(values.get(found[1], found[0])), template)
+
+
+def router_server(template: str | None, name: str, index: int, count: int) -> str:
+    """What the router calls instance `index` of the `count` on server `name`."""
+    usual = "{name}" if count == 1 else "{name}-{index}"
+    return fill_in(usual if template is None else template, name=name, index=index)

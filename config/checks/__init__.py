@@ -9,6 +9,7 @@ from coldaisle.config.checks.cooling import cooling_mistakes
 from coldaisle.config.checks.points import wiring_mistakes
 from coldaisle.config.checks.power import power_mistakes
 from coldaisle.config.checks.rules import Mistake, Mistakes
+from coldaisle.config.checks.steering import steering_mistakes
 from coldaisle.config.site import Site
 
 __all__ = ["Mistake", "cross_check"]
@@ -23,6 +24,7 @@ def cross_check(site: Site) -> list[Mistake]:
         *cooling_mistakes(site),
         *power_mistakes(site),
         *compute_mistakes(site),
+        *steering_mistakes(site),
     ]
 
 
