@@ -37,6 +37,8 @@ class Supply:
     power_cut: Bools
     cooled_clock: Floats
     """The clock that the cooling can bear. NaN where it is not short."""
+    held_clock: Floats
+    """A ceiling that stays under the clock asked for, as in a trip. NaN for none."""
     inlet_c: Floats
 
 
@@ -70,7 +72,7 @@ def headroom(
     trip_c = spread(np.array([envelope.inlet_trip_c for envelope in envelopes]), zone)
     over = fill((supply.inlet_c[first] - aim_c) / (trip_c - aim_c), 0.0)
     return Headroom(
-        clock=np.fmin(clock, cooled),
+        clock=np.fmin(clock, np.fmin(cooled, least(supply.held_clock))),
         why=np.where(cooled < clock[0], SteerWhy.AIRFLOW.value, why).astype(np.uint8),
         relief=np.clip(1.1 - over, _LEAST_RELIEF, 1),
         thermal_k=fill(least(thermal.steady_headroom_k(layout.gpu_max_w)), 0.0),

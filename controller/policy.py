@@ -27,6 +27,8 @@ _REVIEW_PERIOD_S = 30.0
 _URGENT_PERIOD_S = 4.0
 # An instance that asks for this much of its top clock should have company.
 _HURRIED_CLOCK = 0.85
+# More than one step's usual move, which the read-back trails.
+_HELD_CLOCK = 0.2
 
 
 @dataclass(frozen=True)
@@ -215,10 +217,13 @@ class Controller:
         for level in layout.budget_levels:
             cut |= np.append(bounds.budget_cut, False)[level[layout.gpu_server]]
         cooled = self._cooled_clock(snapshot.time_s)
+        ceiling = snapshot.gpus.ceiling_mhz / layout.gpu_max_mhz
+        asked = spread(self._serving.state.pace.clock, layout.gpu_instance)
         supply = Supply(
             self._allocator.attainable_w(allowance),
             cut,
             missing(layout.gpu_count) if cooled is None else cooled,
+            np.where(ceiling < asked - _HELD_CLOCK, ceiling, np.nan),
             spread(hottest_inlet_c(layout, snapshot), layout.gpu_zone),
         )
         room = headroom(layout, beliefs.curve, thermal, supply, variants.power)

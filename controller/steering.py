@@ -101,7 +101,14 @@ class Steerer:
                 rate = most[: len(quality), 1, mine] * (quality >= pool.min_quality)[:, None]
                 free = (ours & layout.instance_variant_enabled)[mine]
                 variant[mine] = choose_variants(
-                    variant[mine], busy[mine], free, order[mine], rate, quality, load, emergency
+                    variant[mine],
+                    busy[mine],
+                    free,
+                    order[mine] + resting[mine],
+                    rate,
+                    quality,
+                    load,
+                    emergency,
                 )
         self.state = replace(state, variant=np.where(ours, variant, -1))
 
@@ -114,6 +121,11 @@ class Steerer:
         room = replace(room, clock=room.clock[variant, column])
         available = in_service & ~self.switching(readings)
         thrifty_rate = capacity.at(np.minimum(prospect.thriftiest_clock, room.clock))[1] * available
+        # The interlock may be holding a weight down; such an instance cannot be counted on in full.
+        settled = (state.weight == state.target_weight) & (state.weight > 0)
+        thrifty_rate *= np.where(
+            settled, np.fmin(readings.weight / (state.weight + 1e-9) + 0.05, 1), 1
+        )
         for pool, mine, load in zip(self._pools, self._members, prospect.load, strict=True):
             kept = bool((readings.kept[mine] > 0).all())
             calm = load >= 0 and not variant[mine].any()
@@ -151,11 +163,10 @@ class Steerer:
                 continue
             quality = np.array([1.0, *(v.quality for v in pool.variants)])[variant[mine]]
             overflow = serving[mine] & (quality == quality.min()) & (quality < quality.max())
-            # The poorest variant is a spillway only while it has room for all that might spill.
-            overflow &= top_rate[mine][overflow].sum() > 0.25 * load
+            # The poorest variant is a spillway only while it has room for all that would spill.
+            overflow &= top_rate[mine][serving[mine]].sum() > load
             weight[mine] = routing.weights(batch[mine], serving[mine], overflow)
-            tight = overflow.any() and top_rate[mine][serving[mine]].sum() > load
-            limit = np.where(tight & ~overflow, 1, _LOOSE_BATCH) * top_batch[mine]
+            limit = np.where(overflow.any() & ~overflow, 1, _LOOSE_BATCH) * top_batch[mine]
             concurrency[mine] = np.maximum(limit, _LEAST_CONCURRENCY)
         concurrency = np.where(prospect.known, np.ceil(concurrency), np.inf)
         old = self.state.concurrency

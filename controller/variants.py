@@ -14,7 +14,8 @@ from coldaisle.config.arrays import Bools, Floats, Ints
 _SHORT = 1.1
 _SPARE = 1.2
 _GIVE_BACK = 1.35
-_OUT_AT_ONCE = 0.15
+_OUT_AT_ONCE = 0.125
+_RESTING_AT_ONCE = 0.25
 
 
 def choose_variants(
@@ -31,13 +32,16 @@ def choose_variants(
 
     `rate` has a row for each variant: what each instance could carry on it, 0 if it may not be
     used. `busy` marks those on their way to `target`, and `order` ranks the cheapest to take out
-    highest.
+    highest: above 1 for one that is resting.
     """
     target, column = target.copy(), np.arange(len(target))
     own = rate[target, column]
     candidates = np.flatnonzero(free & ~busy)
     candidates = candidates[np.argsort(-order[candidates], kind="stable")]
     slots = max(math.ceil(_OUT_AT_ONCE * len(target)) - int(busy.sum()), 0)
+    # One that is resting needs no drain, and is not missed.
+    most = math.ceil(_RESTING_AT_ONCE * len(target)) - int(busy.sum())
+    slots = max(slots, min(int((order[candidates] > 1).sum()), most))
     slots = min(slots, int((own[~busy] > 0).sum()) - 1)
     total = rate.sum(axis=1)
     if emergency and own.sum() < _SHORT * load:
@@ -71,7 +75,7 @@ def _better(
     now = int(target[i])
     others = rate[target, np.arange(len(target))].sum() - rate[now, i]
     able = (rate[:, i] > 0) & (others + rate[:, i] >= _GIVE_BACK * load) & (quality > quality[now])
-    if able.any():
+    if able.any() and quality[now] == quality[target].min():
         return int(np.argmax(np.where(able, quality, -1)))
     relieves = (rate[:, i] > rate[now, i]) & (quality > quality[target].min())
     return int(np.argmax(np.where(relieves, quality, -1))) if relieves.any() else now
