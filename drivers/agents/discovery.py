@@ -64,14 +64,12 @@ def _probe_gpu(server: str, status: GpuStatus, declared: GpuType) -> ProbeResult
     key = f"servers.{server}.gpu[{gpu.index}]"
     if gpu.fault:
         return ProbeResult(key, gpu.uuid, None, False, gpu.fault)
-    mistakes, notes = list(_mistakes(gpu, declared)), [status.problem]
-    if gpu.cap_w and gpu.enforced_cap_w and gpu.enforced_cap_w < gpu.cap_w:
-        notes.append(f"something else, such as the BMC, limits it to {gpu.enforced_cap_w:g} W")
+    mistakes, notes = list(_mistakes(gpu, declared)), [status.problem, status.outside_limit]
     if not gpu.persistent:
         notes.append("persistence mode is off (nvidia-smi -pm 1)")
     raw = f"{gpu.name}: {gpu.temp_c} °C, {gpu.power_w} W of {gpu.cap_w} W"
     return ProbeResult(
-        key, raw, gpu.temp_c, not mistakes, "; ".join(filter(None, mistakes + notes))
+        key, raw, gpu.temp_c, not mistakes, "; ".join(filter(None, [*mistakes, *notes]))
     )
 
 

@@ -36,9 +36,17 @@ class GpuStatus(Struct, frozen=True, omit_defaults=True, gc=False):
     applied_sequence: _Count = -1
     """The last command of the report's gateway and epoch that these readings follow."""
 
+    @property
+    def outside_limit(self) -> str | None:
+        cap_w, enforced_w = self.gpu.cap_w, self.gpu.enforced_cap_w
+        if cap_w and enforced_w and enforced_w < cap_w:
+            return f"something else, such as the BMC, limits it to {enforced_w:g} W"
+        return None
+
     def log(self, server: str, faults: Faults, cuts: Faults) -> None:
         key = f"{server} GPU {self.gpu.index}"
         faults.report(key, self.gpu.fault or self.problem or None)
+        faults.report(f"{key} limit", self.outside_limit)
         cut = self.guard_cap_w is not None
         cuts.report(key, "its cap is cut: it is at or near its throttle point" if cut else None)
 
