@@ -16,6 +16,7 @@ from coldaisle.safety.verdict import Verdict
 _EVENTS_OF_A_KIND = 20
 _NEW_REASON_AFTER_S = 5.0
 _NEW_FIGURES_AFTER_S = 60.0
+_RETREATS = Verdict.TRIP, Verdict.FAIL_SAFE, Verdict.NO_READ_BACK
 
 _log = structlog.get_logger()
 
@@ -83,13 +84,15 @@ class Narrator:
         approved, in_force = decision.approved, decision.screened.actuators.value
         for i in np.flatnonzero(~np.isnan(approved.setting) & (approved.setting != self._setting)):
             self._setting[i] = approved.setting[i]
+            verdict = Verdict(approved.setting_verdict[i])
+            proposed = decision.proposal.setting_reason[i]
             _log.info(
                 f"{self._prefix}move",
                 key=self._layout.actuators[i].key,
                 now=None if np.isnan(in_force[i]) else round(float(in_force[i]), 2),
                 to=round(float(approved.setting[i]), 2),
-                reason=decision.proposal.setting_reason[i],
-                interlock=Verdict(approved.setting_verdict[i]).text,
+                reason="a retreat to the safe value" if verdict in _RETREATS else proposed,
+                interlock=verdict.text,
             )
         self._setting[approved.release] = np.nan
 
