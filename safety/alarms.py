@@ -33,6 +33,7 @@ class Alarm(IntEnum):
     DEW_POINT = 13
     BUDGET_EXCEEDED = 14
     BUDGET_LIMITED = 15
+    BUDGET_UNREACHABLE = 16
 
 
 _Level = Literal["warning", "error"]
@@ -52,6 +53,11 @@ _NEWS: dict[int, tuple[_Level, str, str]] = {
     Alarm.DEW_POINT: ("error", "dew_point", "handed back: no allowed value clears the dew point"),
     Alarm.BUDGET_EXCEEDED: ("error", "over_budget", "the meter reads over the limit"),
     Alarm.BUDGET_LIMITED: ("warning", "budget_limited", "a limit under limit_kw is in force"),
+    Alarm.BUDGET_UNREACHABLE: (
+        "error",
+        "limit_unreachable",
+        "the lowest caps may exceed its limit",
+    ),
 }
 _OF_HOLDER = np.zeros(256, np.uint8)
 _OF_HOLDER[[Holder.OTHER, Holder.UNWRITABLE, Holder.REFUSED]] = (

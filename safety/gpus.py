@@ -17,6 +17,8 @@ _HOLD_OFF_S = 10.0
 _GUARD_CUT = 0.85
 _GUARD_SETTLE_S = 4.0
 """Only a sample taken this long after a cut can call for another."""
+_GUARD_NEAR_K = 3.0
+"""A cut is reported if the next step is still this near the guard. A sensor's spike is not."""
 _FRESH_S = 5.0
 _CEILING_SETTLE_S = 10.0
 
@@ -31,6 +33,10 @@ class GpuState:
     """How much longer it stays in fail-safe once its readings are back."""
     cut_s: Floats
     """When the guard last cut its cap."""
+    hot: Bools
+    """Its margin was within the guard's at the last step."""
+    guarded_s: Floats
+    """When a second step last bore that out."""
     racing_s: Floats
     """Since when its clock has read above every ceiling that it has had, else NaN."""
     racing_mhz: Floats
@@ -64,6 +70,8 @@ class GpuRules:
             clock_mhz=layout.gpu_max_mhz,
             hold_s=np.zeros(count),
             cut_s=np.full(count, -np.inf),
+            hot=np.zeros(count, bool),
+            guarded_s=np.full(count, -np.inf),
             racing_s=missing(count),
             racing_mhz=missing(count),
         )
@@ -82,7 +90,10 @@ class GpuRules:
         top_w = np.maximum(np.fmin(gpus.found_cap_w, layout.gpu_max_w), layout.gpu_min_w)
         hold_s, held = self._fail_safe(state, gpus, imposed, dt_s)
         last_w, last_mhz = self._in_force(state, gpus, held)
-        hot = self._margin_k(gpus) <= self._limits.gpu_guard_k
+        spare_k, guarded_s = self._margin_k(gpus) - self._limits.gpu_guard_k, state.guarded_s
+        hot = spare_k <= 0
+        if state.hot.any():
+            guarded_s = np.where(state.hot & ~(spare_k > _GUARD_NEAR_K), now_s, guarded_s)
 
         verdict = np.zeros(layout.gpu_count, np.uint8)
         verdict[np.isnan(wanted_w) & np.isnan(wanted_mhz)] = Verdict.NOT_PROPOSED
@@ -116,7 +127,8 @@ class GpuRules:
 
         cap_w = np.where(letting_go, top_w, np.maximum(cap_w, layout.gpu_min_w))
         clock_mhz = np.maximum(clock_mhz, layout.gpu_min_mhz)
-        after = GpuState(cap_w, clock_mhz, hold_s, cut_s, *self._racing(state, gpus, now_s))
+        racing = self._racing(state, gpus, now_s)
+        after = GpuState(cap_w, clock_mhz, hold_s, cut_s, hot, guarded_s, *racing)
         return GpuLimits(after, last_w, top_w, letting_go, held, verdict)
 
     def ceiling_mhz(self, state: GpuState) -> Floats:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Codes, Floats, missing
+from coldaisle.config.arrays import Bools, Codes, Floats, missing
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.models.commands import Event, Limit, Orders, Proposal
@@ -46,6 +46,8 @@ class InterlockState:
     gpus: GpuState
     steering: SteeringState
     limits: LimitState
+    over_budget: Bools
+    """At the last step. It takes two in a row to raise the alarm."""
     accounts: Accounts | None
     """None while every budget carries its GPUs flat out."""
     alarms: Alarms
@@ -76,6 +78,7 @@ class Interlock:
             gpus=self._gpus.start(),
             steering=self._steering.start(),
             limits=self._limits.start(),
+            over_budget=np.zeros(len(layout.budgets), bool),
             accounts=None,
             alarms=alarms.quiet(layout),
         )
@@ -97,6 +100,10 @@ class Interlock:
     def restore_limits(self, limits: Iterable[Limit]) -> None:
         """Set these again after a restart. A key that this site no longer has is dropped."""
         self.state = replace(self.state, limits=self._limits.order(self.state.limits, limits))
+
+    def explain(self, limit: Limit) -> Event:
+        """What an operator is told of this order: refused, lifted, set, or set but out of reach."""
+        return self._limits.explain(limit)
 
     def limit_w(self, screened: Snapshot, orders: Orders = _NO_ORDERS) -> Floats:
         """Each budget's limit, as `review` will apply it. Changes nothing."""
@@ -138,7 +145,7 @@ class Interlock:
         imposed = self._imposed(zones, hand_back)
         limits = self._gpus.limit(state.gpus, screened.gpus, proposed, imposed, now_s, dt_s)
         in_force = self._limits.update(state.limits, screened, orders.limits)
-        events += map(self._limits.answer, orders.limits)
+        events += map(self.explain, orders.limits)
         limit_w, meter_w = self._limits.in_force_w(in_force)[0], self._tree.meter_w(screened)
         gpus, share_w, accounts = limits.state, layout.gpu_max_w, None
         if not self._tree.is_slack(limit_w, meter_w):
@@ -173,6 +180,7 @@ class Interlock:
             gpus=gpus,
             steering=steering,
             limits=in_force,
+            over_budget=meter_w > limit_w,
             accounts=accounts,
             alarms=standing,
         )
@@ -235,7 +243,7 @@ class Interlock:
         layout, now_s = self._layout, screened.time_s
         gpus = alarms.of_device(screened.gpus.quality, screened.gpus.holder)
         gpus[self._gpus.ignores_ceiling(state, screened.gpus, now_s)] = Alarm.CEILING_IGNORED
-        gpus[state.cut_s > now_s - _GUARD_ALARM_S] = Alarm.GUARD
+        gpus[state.guarded_s > now_s - _GUARD_ALARM_S] = Alarm.GUARD
 
         sensors = screened.sensors.quality.copy()
         armed, _ = layout.sensors_with(Role.HEARTBEAT_ARMED)
@@ -247,8 +255,12 @@ class Interlock:
         actuators[spent & (actuators == 0)] = Alarm.WRITE_BUDGET
         actuators[writes.release & (writes.verdict == Verdict.DEW_POINT)] = Alarm.DEW_POINT
 
-        budgets = (limit_w < layout.budget_limit_w) * np.uint8(Alarm.BUDGET_LIMITED)
-        budgets[meter_w > limit_w] = Alarm.BUDGET_EXCEEDED
+        limited = limit_w < layout.budget_limit_w
+        budgets = limited * np.uint8(Alarm.BUDGET_LIMITED)
+        budgets[limited & (limit_w < self._limits.least_w[: len(limit_w)])] = (
+            Alarm.BUDGET_UNREACHABLE
+        )
+        budgets[self.state.over_budget & (meter_w > limit_w)] = Alarm.BUDGET_EXCEEDED
         instances = self.state.alarms.instances
         if self._steered.any():
             router = screened.steering

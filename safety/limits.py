@@ -3,6 +3,7 @@
 The lowest of the site file's, the BMS's and the operator's is in force.
 """
 
+import difflib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,12 +30,12 @@ class LimitState:
 
 class Limits:
     def __init__(self, layout: Layout) -> None:
-        self.keys = (
+        self._keys = (
             *(f"budgets.{name}" for name in layout.budgets),
             *(f"zones.{name}" for name in layout.zones),
         )
         self._budgets = len(layout.budgets)
-        self.declared_w = np.append(layout.budget_limit_w, np.full(len(layout.zones), np.inf))
+        self._declared_w = np.append(layout.budget_limit_w, np.full(len(layout.zones), np.inf))
         power, budgets = layout.sensors_with(Role.BUDGET_LIMIT)
         cooling, zones = layout.sensors_with(Role.COOLING_LIMIT)
         self._sensors = np.append(power, cooling)
@@ -48,7 +49,7 @@ class Limits:
         """What each may still draw with every cap that we can set at its minimum."""
 
     def start(self) -> LimitState:
-        none = np.full(len(self.keys), np.inf)
+        none = np.full(len(self._keys), np.inf)
         return LimitState(none, none)
 
     def update(self, state: LimitState, screened: Snapshot, orders: Iterable[Limit]) -> LimitState:
@@ -62,32 +63,34 @@ class Limits:
     def order(self, state: LimitState, orders: Iterable[Limit]) -> LimitState:
         for limit in filter(self._is_valid, orders):
             ordered_w = state.ordered_w.copy()
-            ordered_w[self.keys.index(limit.key)] = limit.watts
+            ordered_w[self._keys.index(limit.key)] = limit.watts
             state = LimitState(state.signalled_w, ordered_w)
         return state
 
     def in_force_w(self, state: LimitState) -> tuple[Floats, Floats]:
         """Each budget's, and each zone's."""
-        limit_w = np.minimum(np.minimum(state.signalled_w, state.ordered_w), self.declared_w)
+        limit_w = np.minimum(np.minimum(state.signalled_w, state.ordered_w), self._declared_w)
         return limit_w[: self._budgets], limit_w[self._budgets :]
 
     def ordered(self, state: LimitState) -> tuple[Limit, ...]:
-        limits = map(Limit, self.keys, state.ordered_w.tolist())
+        limits = map(Limit, self._keys, state.ordered_w.tolist())
         return tuple(limit for limit in limits if limit.watts < math.inf)
 
-    def answer(self, limit: Limit) -> Event:
+    def explain(self, limit: Limit) -> Event:
         """What an operator is told of an order."""
         if not self._is_valid(limit):
-            cause = "not a budget or zone of this site, or not a power of 0 or more"
+            nearest = ", ".join(difflib.get_close_matches(limit.key, self._keys, 5, 0)) or "none"
+            cause = f"the site has no such budget or zone; nearest: {nearest}"
+            cause = "a limit must be 0 or more" if limit.key in self._keys else cause
             return Event("warning", "limit_refused", limit.key, cause)
         if limit.watts == math.inf:
             return Event("info", "limit_lifted", limit.key, "lifted by an operator")
         message = f"limited to {limit.watts / 1e3:g} kW by an operator"
-        least_w = self.least_w[self.keys.index(limit.key)]
+        least_w = self.least_w[self._keys.index(limit.key)]
         if limit.watts < least_w:
             message += f", but its load may draw {least_w / 1e3:g} kW even at the lowest caps"
-            return Event("error", "limit_unreachable", limit.key, message)
+            return Event("error", "limit_set", limit.key, message)
         return Event("warning", "limit_set", limit.key, message)
 
     def _is_valid(self, limit: Limit) -> bool:
-        return limit.key in self.keys and limit.watts >= 0
+        return limit.key in self._keys and limit.watts >= 0

@@ -75,12 +75,14 @@ class SteeringRules:
         other = read.holder == Holder.OTHER.value
         usable = (read.quality == 0) & ~other
         proven_s = now_s - LATE_S - read.age_s
-        switching = (read.switching > 0) | (usable & (state.asked_s > proven_s))
+        present = np.where(read.switching == 0, read.variant, np.nan)
+        # A switch that was withdrawn may have run all the same, and a late write would undo it.
+        astray = state.switching & (np.abs(present - state.variant) > 0)
+        switching = (read.switching > 0) | astray | (usable & (state.asked_s > proven_s))
         switching |= state.switching & np.isnan(read.switching)
 
         last = np.where(self._route, fill(state.weight, np.minimum(read.weight, 1.0)), 1.0)
         # A variant that cannot be read is where we last sent it.
-        present = np.where(read.switching == 0, read.variant, np.nan)
         standing = fill(present, fill(state.variant, read.variant))
         (weight, concurrency, variant), verdict = self._bounded(
             state, read, proposed, last, present
@@ -93,8 +95,9 @@ class SteeringRules:
         leaving = changing & (load >= 0)
         if released.any() or homing.any():
             weight[released], concurrency[released] = 1.0, np.inf
+            in_turn = homing & leaving & usable & (read.holder <= Holder.OURS.value)
+            weight[pools.admit(in_turn, switching)] = 0.0
             leaving &= homing | ~released
-            weight[homing & leaving & (read.holder <= Holder.OURS.value)] = 0.0
             verdict[homing] = Verdict.BOUND.value
             verdict[released] = imposed[released]
         rising = held & (weight > last)
@@ -104,7 +107,7 @@ class SteeringRules:
         weight[switching] = 0.0
         weight[~self._route] = 1.0
 
-        unkept = pools.any(usable & (released | (read.kept != 1)))
+        unkept = pools.any(usable & (read.kept != 1))
         excused = switching | (leaving & (weight == 0)) | (state.switching_s > now_s - _RAMP_S)
         able = usable & ~switching
         reluctance = held * 2 + excused + (read.holder > Holder.OTHER.value) * 4
@@ -143,7 +146,7 @@ class SteeringRules:
             open_s=np.where(weight > 0, now_s, state.open_s),
             lowered_s=np.where(weight < 1, now_s, state.lowered_s),
             closed_s=np.where(weight == 0, now_s, state.closed_s),
-            asked_s=np.where(asked, now_s, state.asked_s),
+            asked_s=np.where(asked | astray, now_s, state.asked_s),
             switching_s=np.where(switching, now_s, state.switching_s),
             switching=switching,
         )

@@ -44,7 +44,9 @@ class Tripped:
     cooling: frozenset[int]
     """Cooling goes to its safe value."""
     gpus: frozenset[int]
-    """Caps and clocks hold or fall."""
+    """Caps and clocks hold or fall until it is cleared."""
+    air: frozenset[int]
+    """They hold or fall until the air is back to normal."""
 
 
 class Trips:
@@ -53,8 +55,10 @@ class Trips:
         setpoints = [i for i, a in enumerate(layout.actuators) if a.lever == "setpoint"]
         responses = (Response(layout, wiring, i) for i in setpoints)
         self._responses = {f"units.{r.name}.no_response": r for r in responses}
-        self._gpu_zones = {watch.trip: (watch.zone,) for watch in self._watches}
-        self._zones = self._gpu_zones | {
+        self._air_zones = {f"zones.{name}.inlet": (z,) for z, name in enumerate(layout.zones)}
+        watched = {watch.trip: (watch.zone,) for watch in self._watches}
+        self._gpu_zones = {name: z for name, z in watched.items() if name not in self._air_zones}
+        self._zones = watched | {
             name: layout.actuators[r.actuator].zones for name, r in self._responses.items()
         }
 
@@ -97,6 +101,7 @@ class Trips:
             frozenset(unconfirmed),
             frozenset(z for name in state.latched for z in self._zones[name]),
             frozenset(z for name in state.latched for z in self._gpu_zones.get(name, ())),
+            frozenset(z for name in state.latched for z in self._air_zones.get(name, ())),
         )
 
     def _clear(

@@ -15,6 +15,8 @@ GRACE_S = 15.0
 """A lost reading holds everything at once, but cooling retreats only after this long. The way back
 from a retreat takes many minutes, which one spike or a slow start should not cost."""
 _HOLD_OFF_S = 30.0
+_RECOVERY_S = 300.0
+"""After an inlet trip, GPUs go free once every inlet has been under its aim for this long."""
 _DEW_FALL_K_PER_S = 2.0 / 3600
 """The dew point is taken at its recent peak, so that noise cannot wear out a unit's flash."""
 
@@ -38,6 +40,10 @@ class ZoneState:
     fail_safe: bool = False
     permitted: bool = True
     """As last reported."""
+    calm_s: float = math.nan
+    """Since when every inlet has been trusted and under its aim, else NaN."""
+    recovered: bool = False
+    """Its inlet trip is latched, but no longer holds its GPUs."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ class ZoneWatch:
         inlets = wiring.inlets(index)
         self._air = inlets or wiring.unit_air(Role.RETURN, index)
         self._max_c = envelope_of(zone).inlet_max_c if inlets else math.inf
+        self._trip_c = envelope_of(zone).inlet_trip_c
         self._alarms = wiring.all(Role.LEAK, index) + wiring.all(Role.FIRE, index)
         self._enable = wiring.one(Role.ENABLE, index)
         self._dew_point = wiring.one(Role.DEW_POINT, index)
@@ -78,6 +85,11 @@ class ZoneWatch:
 
         fail_safe = now_s - min(any_seen_s, alarms_seen_s) > GRACE_S
         watched = bool(self._air) and now_s - all_seen_s <= GRACE_S
+        hottest_c = max(trusted, default=-math.inf)
+        too_warm, air_trip = hottest_c > self._max_c, self._index in tripped.air
+        calm_s = math.nan if partial or too_warm else min(now_s, state.calm_s)
+        recovered = state.recovered or now_s - calm_s >= _RECOVERY_S
+        recovered = recovered and air_trip and hottest_c <= self._trip_c
         suspect = self._index in tripped.unconfirmed
         if self._index in tripped.cooling:
             cooling = Stance.TRIP
@@ -85,9 +97,8 @@ class ZoneWatch:
             cooling = Stance.FAIL_SAFE
         else:
             in_doubt = suspect or blind or deaf or (partial and watched)
-            too_warm = max(trusted, default=-math.inf) > self._max_c
             cooling = Stance.HOLD if in_doubt or too_warm or now_s < state.resume_s else Stance.FREE
-        if self._index in tripped.gpus:
+        if self._index in tripped.gpus or (air_trip and not recovered):
             gpus = Stance.TRIP
         else:
             gpus = Stance.FAIL_SAFE if blind or suspect else Stance.FREE
@@ -104,8 +115,12 @@ class ZoneWatch:
             dew_point_c,
             fail_safe,
             state.permitted if unheard else permitted,
+            calm_s,
+            recovered,
         )
         self._report(state, after, blind, events)
+        if air_trip and recovered != state.recovered:
+            events.append(_recovery(self._key, recovered))
         floor_c = -math.inf if self._dew_point == ABSENT else dew_point_c + self._dew_margin_k
         return after, ZoneStatus(cooling, gpus, watched, permitted, floor_c)
 
@@ -120,6 +135,15 @@ class ZoneWatch:
             events.append(Event("warning", "handed_back", self._key, cause))
         elif now.permitted > was.permitted:
             events.append(Event("info", "resumed", self._key, f"{self._key}.enable reads yes"))
+
+
+def _recovery(key: str, recovered: bool) -> Event:
+    if recovered:
+        message = (
+            "the air is back under its aim: GPUs go free, and cooling stays safe until cleared"
+        )
+        return Event("info", "trip_eased", f"{key}.inlet", message)
+    return Event("error", "trip", f"{key}.inlet", "over the trip again: its GPUs are held")
 
 
 def _seen(seen_s: float, lost: bool, now_s: float) -> float:

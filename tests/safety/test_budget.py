@@ -131,6 +131,15 @@ def test_a_budget_that_cannot_be_met_puts_every_cap_at_its_floor():
     assert rig.news("over_budget") == [("budgets.row", "the meter reads over the limit")]
 
 
+def test_a_meter_over_the_limit_cuts_at_once_but_takes_two_steps_to_raise_the_alarm():
+    rig = Rig()
+    for meter_w, alarms in (7500, 0), (8500, 0), (7500, 0), (8500, 0), (8500, 1):
+        rig.set("budgets.row.power", meter_w)
+        approved = rig.step(cap_w=700)
+        assert meter_w < 8000 or (approved.gpu_verdict == Verdict.BUDGET).all()
+        assert len(rig.news("over_budget")) == alarms
+
+
 def test_every_level_of_the_tree_binds():
     budgets = {
         "hall": {"limit_kw": 6.2},

@@ -97,7 +97,19 @@ def test_the_guard_cuts_whatever_is_proposed(readings, cut):
     approved = rig.step(cap_w=700, hand_back=True)
     assert_allclose(approved.cap_w[:2], [510 if cut else nan, nan], atol=0.1)
     assert (approved.gpu_verdict[0] == Verdict.GUARD) == cut != approved.gpu_release[0]
+    rig.step()
     assert len(rig.news("thermal_guard")) == cut
+
+
+@pytest.mark.parametrize(("next_c", "alarms"), [(76, 0), (83, 1)])
+def test_one_hot_sample_cuts_at_once_but_only_a_second_raises_the_alarm(next_c, alarms):
+    rig = Rig()
+    rig.gpus.temp_c[0] = 86
+    assert rig.step(cap_w=700).gpu_verdict[0] == Verdict.GUARD
+    assert not rig.news("thermal_guard")
+    rig.gpus.temp_c[0] = next_c
+    rig.step(cap_w=700)
+    assert len(rig.news("thermal_guard")) == alarms
 
 
 def test_the_guard_cuts_again_only_on_a_sample_taken_after_the_last_cut():

@@ -131,3 +131,33 @@ def test_a_return_air_unit_is_judged_by_its_return_air():
     rig.step()
     rig.run(1000, {B1: 20}, dt_s=20)
     assert rig.interlock.trips == (NO_RESPONSE,)
+
+
+@pytest.mark.parametrize(("trip", "key", "bad", "good"), CAUSES)
+def test_only_an_inlet_trip_frees_its_gpus_once_the_air_is_back(trip, key, bad, good):
+    rig = Rig()
+    rig.set(key, bad)
+    rig.run(14, cap_w=400)
+    rig.set(key, min(good, 26))
+    assert rig.run(300, cap_w=500, dt_s=20).cap_w[0] == 400
+    approved = rig.run(60, {A1: 20}, cap_w=500, dt_s=20)
+    assert approved.cap_w[0] == (500 if trip.endswith("inlet") else 400)
+    assert (approved.setting_verdict[A1], rig.interlock.trips) == (Verdict.TRIP, (trip,))
+
+
+def test_freed_gpus_are_held_again_at_the_trip_and_doubt_restarts_the_wait():
+    rig, inlet = Rig(), "zones.a.inlets[0]"
+    rig.interlock.restore_trips(["zones.a.inlet"])
+
+    def verdict_after(seconds, inlet_c):
+        rig.set(inlet, inlet_c)
+        return rig.run(seconds, cap_w=400, dt_s=20).gpu_verdict[0]
+
+    assert verdict_after(360, 26) == verdict_after(60, 30) == Verdict.APPROVED
+    assert verdict_after(20, 33) == verdict_after(400, 28) == verdict_after(200, 26) == Verdict.TRIP
+    rig.lose("zones.a.inlets[1]")
+    rig.step()
+    rig.restore()
+    assert verdict_after(280, 26) == Verdict.TRIP
+    assert verdict_after(80, 26) == Verdict.APPROVED
+    assert (len(rig.news("trip_eased")), len(rig.news("trip"))) == (2, 1)
