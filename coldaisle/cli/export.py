@@ -22,6 +22,7 @@ class Table(StrEnum):
     SENSORS = "sensors"
     ACTUATORS = "actuators"
     SERVING = "serving"
+    STEERING = "steering"
     EVENTS = "events"
 
 

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from coldaisle.config.errors import RunError
 from coldaisle.config.site import Site
+from coldaisle.models.commands import Limit
 from coldaisle.safety.record import Record
 
 _RECORD = "hand-back.json"
@@ -54,6 +55,13 @@ class State:
 
     def keep_trips(self, names: Iterable[str]) -> None:
         self._memory.put("trips", {"names": list(names)})
+
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        return tuple(Limit(*kept) for kept in self._memory.entries.get("limits_w", {}).items())
+
+    def keep_limits(self, limits: Iterable[Limit]) -> None:
+        self._memory.put("limits_w", {limit.key: limit.watts for limit in limits})
 
     @property
     def site(self) -> Site | None:

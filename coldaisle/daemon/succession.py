@@ -30,8 +30,9 @@ def with_adopted(listed: Site, adopted: tuple[ServerGroup, ...]) -> Site:
 
 
 def inherit(new: Loop, old: Loop) -> None:
-    """Trips always carry over, and the rest of the loop's memory wherever it still applies."""
+    """Trips and limits always carry over, and the loop's other memory wherever it applies."""
     new.interlock.restore_trips(old.interlock.trips)
+    new.interlock.restore_limits(old.interlock.limits)
     if _same_shape(new.layout, old.layout):
         site, before = new.layout.site, old.layout.site
         same_power = (site.budgets, site.gpu_types) == (before.budgets, before.gpu_types)

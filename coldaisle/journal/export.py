@@ -16,13 +16,20 @@ from coldaisle.config.arrays import Floats, Texts
 from coldaisle.config.errors import InputError, RunError
 from coldaisle.config.layout import Layout
 from coldaisle.journal.reader import Step, read_events, read_steps
-from coldaisle.models.commands import Why
-from coldaisle.models.snapshot import Holder, Quality
+from coldaisle.models.commands import Steering, SteerWhy, Why
+from coldaisle.models.snapshot import Holder, Quality, SteeringReadings
+from coldaisle.safety.approved import SteeringWrites
 from coldaisle.safety.verdict import Verdict
 
 _BATCH_ROWS = 50_000
 _BATCH_STEPS = 1000
-_CODES = {"quality": Quality, "holder": Holder, "why": Why, "verdict": Verdict}
+_CODES = {
+    "quality": Quality,
+    "holder": Holder,
+    "why": Why,
+    "steer_why": SteerWhy,
+    "verdict": Verdict,
+}
 _FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 
 Columns = dict[str, Any]
@@ -181,7 +188,46 @@ def _serving(step: Step) -> Columns:
     )
 
 
-_TABLES = {"gpus": _gpus, "sensors": _sensors, "actuators": _actuators, "serving": _serving}
+def _steering(step: Step) -> Columns:
+    """Only instances behind a router have a row."""
+    layout, steering = step.layout, step.snapshot.steering
+    if not len(steering.age_s):
+        steering = SteeringReadings.blank(len(layout.instances))
+    quality = step.recorded.get("steering_quality", steering.quality)
+    levers = ("weight", "concurrency", "variant")
+    columns: Columns = {"instance": _texts(instance.name for instance in layout.instances)}
+    for name in (*levers, "switching", "kept", "sessions", "queued", "queue_s"):
+        columns[name] = _unless_stale(getattr(steering, name), quality)
+    columns |= {"age_s": steering.age_s, "quality": quality, "holder": steering.holder}
+
+    proposal, approved = (
+        _steered(step.recorded[part], none)
+        for part, none in (
+            ("proposal", Steering.none(len(quality))),
+            ("approved", SteeringWrites.none(len(quality))),
+        )
+    )
+    columns |= {f"proposed_{name}": proposal[name] for name in levers}
+    columns |= {"steer_why": proposal["why"]}
+    columns |= {f"approved_{name}": approved[name] for name in levers}
+    columns |= {"released": approved["release"], "verdict": approved["verdict"]}
+    routed = np.array([pool.router is not None for pool in layout.site.pools.values()], bool)
+    return {name: values[routed[layout.instance_pool]] for name, values in columns.items()}
+
+
+def _steered(recorded: Columns, none: Steering | SteeringWrites) -> Columns:
+    """A step that steered nothing may have recorded no entries."""
+    steering: Columns = recorded.get("steering", {})
+    return steering if len(steering.get("weight", ())) else vars(none)
+
+
+_TABLES = {
+    "gpus": _gpus,
+    "sensors": _sensors,
+    "actuators": _actuators,
+    "serving": _serving,
+    "steering": _steering,
+}
 
 
 def _unless_stale(values: Floats, quality: Any) -> Floats:

@@ -34,7 +34,8 @@ class Step:
     """As the drivers gave it, before screening. Its arrays are read-only."""
     recorded: dict[str, Any]
     """Plain data by field name: `plan`, `orders`, `proposal`, `approved`, and screening's
-    `gpu_quality`, `sensor_quality`, `actuator_quality` and `serving_quality`."""
+    `gpu_quality`, `sensor_quality`, `actuator_quality`, `serving_quality` and
+    `steering_quality`."""
     checkpoint: dict[str, Any] | None
     """The loop's state before this step, as plain data, where it was stored."""
     follows: bool

@@ -89,6 +89,7 @@ class Journal:
             sensor_quality=decision.screened.sensors.quality,
             actuator_quality=decision.screened.actuators.quality,
             serving_quality=decision.screened.serving.quality,
+            steering_quality=decision.screened.steering.quality,
             proposal=decision.proposal,
             approved=decision.approved,
             orders=orders,
