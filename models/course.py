@@ -11,10 +11,12 @@ from coldaisle.models.heat_filter import (
     AIR_DRIFT_K2_PER_S,
     FAST_B,
     FAST_R,
+    LOG_TAU,
     READ,
     SINK,
     SINK_B,
     SINK_R,
+    SIZE,
     SOAK_R,
 )
 
@@ -59,9 +61,9 @@ class Course:
         air_k_per_s: Floats,
     ) -> "Course":
         x, (soak_w, _, base_w, max_w) = mean, powers_w
-        load, bend = np.minimum(base_w / max_w, 1), thermal.bend_w(base_w, max_w)
-        fast = np.maximum(x[FAST_R] - load * x[FAST_B], x[FAST_R] / 2)
-        sink = np.maximum(x[SINK_R] - load * x[SINK_B], x[SINK_R] / 2)
+        load, bend = np.minimum(base_w / max_w, 1.0), thermal.bend_w(base_w, max_w)
+        fast = np.maximum(x[FAST_R] - load * x[FAST_B], 0.5 * x[FAST_R])
+        sink = np.maximum(x[SINK_R] - load * x[SINK_B], 0.5 * x[SINK_R])
         core_c = x[SINK] + x[SOAK_R] * soak_w + x[FAST_R] * base_w + x[FAST_B] * bend
         return cls(
             mean,
@@ -92,16 +94,20 @@ class Course:
         return _spread(row, self.covariance[READ, READ])
 
     def variance_ahead_k2(self, after_s: float, power_w: Floats) -> Floats:
-        share = thermal.settled(after_s, self.sink_tau_s)
-        bend = thermal.bend_w(power_w, self.max_w)
-        soak = thermal.lagged(self.soak_w, power_w, after_s, self.soak_tau_s)
-        x, keep = self.mean, 1 - share
-        gap_k = x[AIR] + x[SINK_R] * power_w + x[SINK_B] * bend - x[SINK]
-        by_tau = -gap_k * keep * after_s / self.sink_tau_s
-        row = [share, share * power_w, share * bend, by_tau, keep, power_w, bend, soak]
-        return _spread(np.array(row), self.covariance) + AIR_DRIFT_K2_PER_S * after_s
+        """`power_w` has a row for each power that is asked about, and so has the result."""
+        x, log_keep = self.mean, -after_s / self.sink_tau_s
+        row = np.empty((SIZE, *power_w.shape))
+        keep = row[SINK] = np.exp(log_keep)
+        share = row[AIR] = 1.0 - keep
+        bend = row[FAST_B] = thermal.bend_w(power_w, self.max_w)
+        row[FAST_R], row[SINK_R], row[SINK_B] = power_w, share * power_w, share * bend
+        row[SOAK_R] = thermal.lagged(self.soak_w, power_w, after_s, self.soak_tau_s)
+        gap_k = x[SINK_R] * power_w + x[SINK_B] * bend + (x[AIR] - x[SINK])
+        row[LOG_TAU] = gap_k * (keep * log_keep)
+        return _spread(row, self.covariance) + AIR_DRIFT_K2_PER_S * after_s
 
 
 def _spread(row: Floats, covariance: Floats) -> Floats:
-    variance: Floats = np.einsum("jn,jn->n", np.einsum("in,ijn->jn", row, covariance), row)
-    return np.maximum(variance, 0)
+    cross = np.einsum("i...n,ijn->j...n", row, covariance)
+    variance: Floats = np.maximum(np.einsum("j...,j...->...", cross, row), 0.0)
+    return variance

@@ -5,7 +5,7 @@ forgets nothing: its temperature against its power. What lies above that line is
 peers, which cancels the room's air and the chassis fans. A GPU with no peers is never named.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,9 @@ _LINE_NOISE_K2_S = 1200.0
 _NAMING_SCORE = 6.0
 """A reading adds at most half of this, so one spike names nothing."""
 _RECOVERY_S = 300.0
+_JUDGE_EVERY_S = 10.0
+_SUDDEN_K = 3.0
+"""A reading this far over the filter's forecast is judged at once."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Wear:
     """The power as the slow path feels it."""
     watched_s: Floats
     """Since the first reading, or the last gap."""
+    unjudged_s: Floats
+    """How long it has been read since the GPUs were last compared."""
     score: Floats
     named_at_w: Floats
     """The load at which it was named; 0 while it is healthy."""
@@ -58,14 +63,32 @@ class DegradationWatch:
 
     def start(self, power_w: Floats, line: Lines) -> Wear:
         zero = np.zeros(len(power_w))
-        return Wear(line, power_w, zero, zero, zero, zero > 0, zero)
+        return Wear(line, power_w, zero, zero, zero, zero, zero > 0, zero)
 
-    def step(
-        self, old: Wear, dt: Floats, temp_c: Floats, power_w: Floats, known: Bools, uuid: Texts
+    def follow(self, old: Wear, dt: Floats, power_w: Floats, known: Bools) -> Wear:
+        """For every step. `known` marks a new reading of both temperature and power."""
+        known_s = dt * known
+        return Wear(
+            old.line,
+            thermal.lagged(old.warm_w, power_w, dt, self._tau_s),
+            (old.watched_s + known_s) * (dt <= _GAP_S),
+            old.unjudged_s + known_s,
+            old.score,
+            old.named_at_w,
+            old.with_server,
+            old.recovered_s,
+        )
+
+    def due(self, wear: Wear, error_k: Floats) -> bool:
+        """Wear is slow, so `judge` is needed at every step only while something looks wrong."""
+        waited = wear.unjudged_s >= _JUDGE_EVERY_S
+        suspect = (wear.score > 0.0) & (wear.named_at_w == 0.0)
+        return bool((waited | (error_k > _SUDDEN_K) | suspect).any())
+
+    def judge(
+        self, old: Wear, temp_c: Floats, power_w: Floats, known: Bools, uuid: Texts
     ) -> tuple[Wear, tuple[Event, ...]]:
-        """`known` marks a new reading of both temperature and power."""
-        warm_w = thermal.lagged(old.warm_w, power_w, dt, self._tau_s)
-        watched_s = np.where(dt > _GAP_S, 0, old.watched_s + dt * known)
+        warm_w, watched_s, dt = old.warm_w, old.watched_s, old.unjudged_s
         judged = known & (watched_s > _SETTLING_S)
         unsettled_w = power_w - warm_w
         load_w = warm_w + self._fast_share * unsettled_w
@@ -88,9 +111,7 @@ class DegradationWatch:
 
         precision = (judged & ~named & (hot < 0.5)) * dt / _LINE_NOISE_K2_S
         line = old.line.corrected(load_w, over_k, precision)
-        wear = Wear(
-            line, warm_w, watched_s, score, old.named_at_w, old.with_server, old.recovered_s
-        )
+        wear = replace(old, line=line, unjudged_s=np.zeros(len(dt)), score=score)
         newly = (score >= _NAMING_SCORE) & ~named
         if not (newly.any() or named.any()):
             return wear, ()
@@ -101,7 +122,7 @@ class DegradationWatch:
         mended = recovered_s > _RECOVERY_S
         named_at_w = np.where(newly, np.maximum(load_w, 1), old.named_at_w * ~mended)
         together = np.where(newly, together, old.with_server)
-        wear = Wear(line, warm_w, watched_s, score, named_at_w, together, recovered_s)
+        wear = replace(wear, named_at_w=named_at_w, with_server=together, recovered_s=recovered_s)
         return wear, self._events(old, wear, over_k, uuid)
 
     def _suspicion(
@@ -143,5 +164,5 @@ class DegradationWatch:
 
 def _totals(values: Floats, counted: Bools, group: Ints) -> tuple[Floats, Floats]:
     """Each member's copy of its group's sum and head count."""
-    total: Floats = np.bincount(group, values)[group].astype(float, copy=False)
-    return total, np.bincount(group, counted)[group].astype(float, copy=False)
+    total, count = (np.bincount(group, v).astype(np.float64)[group] for v in (values, counted))
+    return total, count

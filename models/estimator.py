@@ -13,19 +13,16 @@ from coldaisle.models.course import Course
 from coldaisle.models.degradation import DegradationWatch, Wear
 from coldaisle.models.heat_filter import (
     AIR,
-    FAST_B,
-    FAST_R,
     LOG_TAU,
     PARAMETERS,
     SINK,
     SINK_B,
     SINK_R,
-    SOAK_R,
     Belief,
     HeatFilter,
 )
 from coldaisle.models.learned import LearnedPaths
-from coldaisle.models.limits import MEMORY, Gaps, Limits
+from coldaisle.models.limits import Gaps, Limits
 from coldaisle.models.line_fit import Lines
 from coldaisle.models.recent import InletTrend, RecentPower
 from coldaisle.models.snapshot import GpuReadings
@@ -88,7 +85,10 @@ class Estimator:
 
         belief = self._filter.step(old.belief, fresh, dt, gpus.temp_c, gpus.power_w, air_k)
         power_w = belief.power_w
-        wear, events = self._watch.step(old.wear, dt, gpus.temp_c, power_w, whole, self.state.uuid)
+        wear = self._watch.follow(old.wear, dt, power_w, whole)
+        events: tuple[Event, ...] = ()
+        if self._watch.due(wear, belief.error_k):
+            wear, events = self._watch.judge(wear, gpus.temp_c, power_w, whole, self.state.uuid)
         tracks = Tracks(
             belief,
             np.where(whole, read_s, old.whole_s),
@@ -168,37 +168,23 @@ class Estimator:
     def _estimate(
         self, time_s: float, gpus: GpuReadings, events: tuple[Event, ...]
     ) -> ThermalEstimate:
-        course, tracks, limits = self._course(time_s), self.state.tracks, self._limits
-        x, belief, base_w, last_w = course.mean, tracks.belief, course.base_w, course.last_w
-        fast, slow = course.fast_k_per_w, course.slow_k_per_w
-        core_c = x[SINK] + x[SOAK_R] * course.soak_w
-        core_c += thermal.rise_k(last_w, self._max_w, x[FAST_R], x[FAST_B])
-        above_now_k = limits.above_core_k(tracks.gaps, last_w)
-        above_k = limits.above_core_k(tracks.gaps, base_w)
-        limit_c = limits.core_limit_c(above_k)
-
-        blind_s = np.maximum(time_s - tracks.whole_s, 0)
-        blind_k = (fast + slow) * self._filter.unseen_w(blind_s)
-        sink_share = np.minimum(course.sink_k_per_w / slow, 1)
+        course, tracks = self._course(time_s), self.state.tracks
+        belief, base_w, fast = tracks.belief, course.base_w, course.fast_k_per_w
+        limit = self._limits.of(tracks.gaps)
+        limit_c = limit.at_c(base_w)
+        doubt_k2 = belief.bias**2 * belief.noise_k2
+        if (blind_s := np.maximum(time_s - tracks.whole_s, 0.0)).any():
+            doubt_k2 += ((fast + course.slow_k_per_w) * self._filter.unseen_w(blind_s)) ** 2
         return ThermalEstimate(
-            core_c=core_c,
-            memory_c=core_c + above_now_k[MEMORY],
-            sink_c=course.sink_c,
-            air_c=course.sink_c + course.sink_gap_k + course.soak_gap_k - slow * base_w,
-            power_w=base_w,
-            headroom_k=limits.core_limit_c(above_now_k) - core_c,
-            fast_k_per_w=fast,
-            slow_k_per_w=slow,
-            tau_s=course.soak_tau_s * (course.sink_tau_s / course.soak_tau_s) ** sink_share,
-            memory_first=limits.memory_first(above_k),
             throttling=gpus.throttling > 0,
             model_poor=(np.abs(belief.bias) > _POOR_BIAS) | (belief.noise_k2 > _POOR_NOISE_K2),
             degrading=tracks.wear.named_at_w > 0,
             events=events,
             course=course,
+            limit=limit,
             base_headroom_k=limit_c - course.sink_c - fast * base_w,
-            limit_k_per_w=np.maximum(limits.k_per_w(tracks.gaps, above_k, limit_c), -fast / 2),
-            doubt_k2=blind_k**2 + belief.bias**2 * belief.noise_k2,
+            limit_k_per_w=np.maximum(limit.k_per_w(base_w, limit_c), -0.5 * fast),
+            doubt_k2=doubt_k2,
             noise_k2=belief.noise_k2,
             burst_w=tracks.recent.burst_w,
             ceiling_w=np.fmin(gpus.enforced_cap_w, self._max_w),

@@ -55,19 +55,33 @@ class Limits:
         error_k = np.minimum(np.maximum(error_k, -most_k), most_k)
         return Gaps(lines.corrected(power_w, error_k, seen / _NOISE_K2), old.reported | seen)
 
-    def above_core_k(self, gaps: Gaps, power_w: Floats) -> Floats:
-        return np.where(gaps.reported, gaps.lines.at(power_w), np.nan)
+    def of(self, gaps: Gaps) -> "CoreLimit":
+        return CoreLimit(gaps, self._limits_c, self._reach_w)
 
-    def core_limit_c(self, above_core_k: Floats) -> Floats:
-        memory_c, margin_c = self._limits_c - above_core_k
-        least_c: Floats = np.fmin(np.fmin(memory_c, margin_c), self._core_c)
+
+@dataclass(frozen=True)
+class CoreLimit:
+    """The limits as the gaps now stand."""
+
+    gaps: Gaps
+    limits_c: Floats
+    reach_w: Floats
+
+    def above_core_k(self, power_w: Floats) -> Floats:
+        return np.where(self.gaps.reported, self.gaps.lines.at(power_w), np.nan)
+
+    def at_c(self, power_w: Floats) -> Floats:
+        least_c: Floats = self.limits_c[MARGIN]
+        if self.gaps.reported.any():
+            each_c = self.limits_c - self.above_core_k(power_w)
+            least_c = np.fmin(np.fmin(each_c[MEMORY], each_c[MARGIN]), least_c)
         return least_c
 
-    def memory_first(self, above_core_k: Floats) -> Bools:
-        first: Bools = self._limits_c[MEMORY] - above_core_k[MEMORY] < self._core_c
+    def memory_first(self, power_w: Floats) -> Bools:
+        memory_c = self.limits_c[MEMORY] - self.above_core_k(power_w)[MEMORY]
+        first: Bools = memory_c < self.limits_c[MARGIN]
         return first
 
-    def k_per_w(self, gaps: Gaps, above_core_k: Floats, limit_c: Floats) -> Floats:
-        """How fast the limit falls as the power rises, whichever comes to bind."""
-        higher_c = self.core_limit_c(above_core_k + gaps.lines.slope * self._reach_w)
-        return (limit_c - higher_c) / self._reach_w
+    def k_per_w(self, power_w: Floats, limit_c: Floats) -> Floats:
+        """How fast the limit falls from `limit_c` as the power rises, whichever comes to bind."""
+        return (limit_c - self.at_c(power_w + self.reach_w)) / self.reach_w

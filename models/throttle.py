@@ -9,7 +9,8 @@ from coldaisle.config.arrays import Bools, Floats
 from coldaisle.models import thermal
 from coldaisle.models.commands import Event
 from coldaisle.models.course import Course
-from coldaisle.models.heat_filter import AIR_DRIFT_K2_PER_S, FAST_B, SINK_B
+from coldaisle.models.heat_filter import AIR_DRIFT_K2_PER_S, FAST_B, FAST_R, SINK, SINK_B, SOAK_R
+from coldaisle.models.limits import MEMORY, CoreLimit
 
 LOOKAHEAD_S = 1800.0
 """A time to throttle beyond this is reported as infinite."""
@@ -35,23 +36,9 @@ class ThermalEstimate:
     """Arrays over GPUs, as of now. NaN for a GPU that has never been read.
 
     Near `power_w`, core = sink + fast · P at once, and it settles at air + (fast + slow) · P.
+    Properties are worked out only when they are read.
     """
 
-    core_c: Floats
-    memory_c: Floats
-    """NaN where the GPU reports none."""
-    sink_c: Floats
-    air_c: Floats
-    power_w: Floats
-    """The recent mean."""
-    headroom_k: Floats
-    """The least of the core's, the memory's and the margin that the GPU reports."""
-    fast_k_per_w: Floats
-    slow_k_per_w: Floats
-    tau_s: Floats
-    """One time constant for the whole slow path."""
-    memory_first: Bools
-    """The memory, not the core, is what would throttle."""
     throttling: Bools
     model_poor: Bools
     """Recent readings disagree with the model, all on one side or by several K."""
@@ -60,6 +47,7 @@ class ThermalEstimate:
     events: tuple[Event, ...]
 
     course: Course
+    limit: CoreLimit
     base_headroom_k: Floats
     """The headroom if the GPU drew exactly `power_w` now."""
     limit_k_per_w: Floats
@@ -70,6 +58,59 @@ class ThermalEstimate:
     burst_w: Floats
     """The mean excess of a power sample over `power_w`, counting those below as 0."""
     ceiling_w: Floats
+
+    @property
+    def power_w(self) -> Floats:
+        """The recent mean."""
+        return self.course.base_w
+
+    @property
+    def fast_k_per_w(self) -> Floats:
+        return self.course.fast_k_per_w
+
+    @property
+    def slow_k_per_w(self) -> Floats:
+        return self.course.slow_k_per_w
+
+    @property
+    def sink_c(self) -> Floats:
+        return self.course.sink_c
+
+    @cached_property
+    def core_c(self) -> Floats:
+        course, x = self.course, self.course.mean
+        core_c: Floats = x[SINK] + x[SOAK_R] * course.soak_w
+        core_c += thermal.rise_k(course.last_w, course.max_w, x[FAST_R], x[FAST_B])
+        return core_c
+
+    @cached_property
+    def memory_c(self) -> Floats:
+        """NaN where the GPU reports none."""
+        memory_c: Floats = self.core_c + self.limit.above_core_k(self.course.last_w)[MEMORY]
+        return memory_c
+
+    @cached_property
+    def air_c(self) -> Floats:
+        settled_c = self.sink_c + self.course.sink_gap_k + self.course.soak_gap_k
+        return settled_c - self.slow_k_per_w * self.power_w
+
+    @cached_property
+    def tau_s(self) -> Floats:
+        """One time constant for the whole slow path."""
+        course = self.course
+        sink_share = np.minimum(course.sink_k_per_w / course.slow_k_per_w, 1)
+        tau_s: Floats = course.soak_tau_s * (course.sink_tau_s / course.soak_tau_s) ** sink_share
+        return tau_s
+
+    @cached_property
+    def memory_first(self) -> Bools:
+        """The memory, not the core, is what would throttle."""
+        return self.limit.memory_first(self.power_w)
+
+    @cached_property
+    def headroom_k(self) -> Floats:
+        """The least of the core's, the memory's and the margin that the GPU reports."""
+        return self.limit.at_c(self.course.last_w) - self.core_c
 
     @cached_property
     def headroom_sd_k(self) -> Floats:
@@ -96,7 +137,8 @@ class ThermalEstimate:
         It allows for the uncertainty, is never negative, and may exceed the card's maximum.
         """
         # With two time constants, the worst moment can lie between the first and the last.
-        rise_k, core_k_per_w = self.course.ahead(np.array([[0], [horizon_s / 3], [horizon_s]]))
+        times_s = np.array([[0.0], [horizon_s / 3], [horizon_s]])
+        rise_k, core_k_per_w = self.course.ahead(times_s)
         room_k = self.base_headroom_k - margin_k - rise_k
         k_per_w = core_k_per_w + self.limit_k_per_w
         # Doubt grows on the way from the recent power to the highest that might do. A line between
@@ -104,10 +146,9 @@ class ThermalEstimate:
         bold_w = np.minimum(self.power_w + (room_k / k_per_w).min(axis=0), self.course.max_w)
         reach_w = np.maximum(bold_w - self.power_w, 1)
         unmodelled_k2 = self.doubt_k2 + self.noise_k2 + _UNFORESEEN_K2
-        here_k, there_k = (
-            _CAUTION_SD * np.sqrt(self.course.variance_ahead_k2(horizon_s, watts) + unmodelled_k2)
-            for watts in (self.power_w, self.power_w + reach_w)
-        )
+        ends_w = np.array([self.power_w, self.power_w + reach_w])
+        ends_k2 = self.course.variance_ahead_k2(horizon_s, ends_w) + unmodelled_k2
+        here_k, there_k = _CAUTION_SD * np.sqrt(ends_k2)
         room_k -= here_k
         k_per_w += (room_k > 0) * (np.maximum(there_k - here_k, 0) / reach_w)
         extra_w = (room_k / k_per_w).min(axis=0)
