@@ -21,6 +21,7 @@ class SteeringWrites:
     """For each instance, the whole of what should be in force. NaN is as it was found."""
 
     weight: Floats
+    """A writer rounds it up: only 0 may close an instance."""
     concurrency: Floats
     variant: Floats
     release: Bools
@@ -62,6 +63,8 @@ class Approved:
     """What the interlock did to each proposed value; see `Verdict`."""
     events: tuple[Event, ...]
     steering: SteeringWrites = field(default_factory=SteeringWrites.none)
+    tripped: Bools = field(default_factory=lambda: np.zeros(0, bool))
+    """For each actuator: a trip is latched, so its setting outranks another writer."""
 
     def __post_init__(self) -> None:
         if self.seal is not _SEAL:

@@ -50,6 +50,7 @@ class CoolingWrites:
     release: Bools
     verdict: Codes
     heartbeat: Bools
+    tripped: Bools
 
 
 @dataclass(slots=True)
@@ -212,6 +213,7 @@ class Cooling:
                 np.array(release, bool),
                 np.array(verdicts, np.uint8),
                 np.array(heartbeat, bool),
+                np.array([case.stance is Stance.TRIP for case in cases], bool),
             ),
         )
 

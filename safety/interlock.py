@@ -156,13 +156,8 @@ class Interlock:
         released = self._no_levers | (imposed >= Verdict.NOT_PERMITTED)
         limits.verdict[self._no_levers] = Verdict.DISABLED
 
-        asked = proposal.steering
         steering, steering_writes = self._steering.review(
-            state.steering,
-            screened,
-            (asked.weight, asked.concurrency, asked.variant),
-            imposed,
-            limits.held,
+            state.steering, screened, proposal.steering, imposed, limits.held
         )
 
         started_s = state.started_s if state.sequence else now_s
@@ -200,6 +195,7 @@ class Interlock:
             gpu_verdict=limits.verdict,
             events=tuple(events),
             steering=steering_writes,
+            tripped=writes.tripped,
         )
 
     def _imposed(self, zones: list[ZoneStatus], hand_back: bool) -> Codes:

@@ -9,6 +9,7 @@ import numpy as np
 
 from coldaisle.config.arrays import Bools, Codes, Floats, fill, missing
 from coldaisle.config.layout import Layout
+from coldaisle.models.commands import Steering
 from coldaisle.models.snapshot import Holder, Snapshot, SteeringReadings
 from coldaisle.safety.approved import SteeringWrites
 from coldaisle.safety.pools import Pools
@@ -40,6 +41,36 @@ class SteeringState:
     switching: Bools
 
 
+@dataclass(slots=True)
+class _Seen:
+    read: SteeringReadings
+    other: Bools
+    """Down, or set by someone else."""
+    usable: Bools
+    proven_s: Floats
+    """Whatever was approved by then has shown in the read-back, or never will."""
+    weight: Floats
+    """Where a move starts."""
+    variant: Floats
+    """NaN during a switch."""
+    astray: Bools
+    """A switch did not end where we last sent it, so a late write could start another."""
+    switching: Bools
+    """It is switching, or a write that may yet land would make it."""
+    work: Floats
+    """0 only if router and engine both show no request. NaN if either is unread."""
+
+
+@dataclass(slots=True)
+class _Draft:
+    """What is to be approved. Each rule amends it in turn, so a later one outranks an earlier."""
+
+    weight: Floats
+    concurrency: Floats
+    variant: Floats
+    verdict: Codes
+
+
 class SteeringRules:
     def __init__(self, layout: Layout) -> None:
         self._count = count = len(layout.instances)
@@ -61,122 +92,135 @@ class SteeringRules:
         self,
         state: SteeringState,
         screened: Snapshot,
-        proposed: tuple[object, object, object],
+        proposed: Steering,
         gpu_imposed: Codes,
         gpu_held: Bools,
     ) -> tuple[SteeringState, SteeringWrites]:
         """An instance shares its GPUs' fate: a hand-back, or a hold in fail-safe or a trip."""
         if self._unsteered:
             return state, self._unsteered
-        read, now_s, pools = screened.steering, screened.time_s, self._pools
-        imposed = gpu_imposed[self._first_gpu]
+        now_s, imposed = screened.time_s, gpu_imposed[self._first_gpu]
         released = imposed >= Verdict.NOT_PERMITTED.value
         held = gpu_held[self._first_gpu] & ~released
-        other = read.holder == Holder.OTHER.value
-        usable = (read.quality == 0) & ~other
-        proven_s = now_s - LATE_S - read.age_s
-        present = np.where(read.switching == 0, read.variant, np.nan)
-        # A switch that was withdrawn may have run all the same, and a late write would undo it.
-        astray = state.switching & (np.abs(present - state.variant) > 0)
-        switching = (read.switching > 0) | astray | (usable & (state.asked_s > proven_s))
-        switching |= state.switching & np.isnan(read.switching)
+        seen = self._see(state, screened)
 
-        last = np.where(self._route, fill(state.weight, np.minimum(read.weight, 1.0)), 1.0)
-        # A variant that cannot be read is where we last sent it.
-        standing = fill(present, fill(state.variant, read.variant))
-        (weight, concurrency, variant), verdict = self._bounded(
-            state, read, proposed, last, present
-        )
-        # Going back to the usual model takes a drain, like any other switch.
-        homing = (present > 0) & (released | ~pools.allows(present)) & self._switchable
-        variant[homing] = 0.0
-        changing = np.abs(variant - present) > 0
-        load = read.sessions + screened.serving.running
-        leaving = changing & (load >= 0)
-        if released.any() or homing.any():
-            weight[released], concurrency[released] = 1.0, np.inf
-            in_turn = homing & leaving & usable & (read.holder <= Holder.OURS.value)
-            weight[pools.admit(in_turn, switching)] = 0.0
-            leaving &= homing | ~released
-            verdict[homing] = Verdict.BOUND.value
-            verdict[released] = imposed[released]
-        rising = held & (weight > last)
-        verdict[rising] = np.where(imposed, imposed, Verdict.FAIL_SAFE.value)[rising]
-        weight[rising] = last[rising]
-        verdict[switching & (weight > 0)] = Verdict.SWITCHING.value
-        weight[switching] = 0.0
-        weight[~self._route] = 1.0
+        draft = self._bounded(state, seen, proposed)
+        self._go_home(draft, seen, released, imposed)
+        self._hold_down(draft, seen, held, imposed)
+        serving = self._keep_capacity(draft, state, seen, held, now_s)
+        asked = self._switch(draft, state, seen, serving)
+        if not seen.usable.all():
+            _leave_alone(draft, state, seen)
+        draft.verdict[self._no_levers] = Verdict.DISABLED.value
 
-        unkept = pools.any(usable & (read.kept != 1))
-        excused = switching | (leaving & (weight == 0)) | (state.switching_s > now_s - _RAMP_S)
-        able = usable & ~switching
-        reluctance = held * 2 + excused + (read.holder > Holder.OTHER.value) * 4
-        if unkept.any():
-            needed = unkept * pools.peak(switching | ~other, excused & (weight < 1))
-            full = able & (read.weight >= 1) & (state.lowered_s <= proven_s)
-            kept_full = pools.keep(needed, able, full, weight >= 1, last >= 1, reluctance - weight)
-            least = np.where(unkept, pools.peak_concurrency, 0.0)
-            verdict[kept_full | (concurrency < least)] = Verdict.RESERVE.value
-            weight[kept_full], concurrency = 1.0, np.maximum(concurrency, least)
-        serving = able & (read.weight > 0) & (state.closed_s <= proven_s)
-        kept_open = pools.keep(1, able, serving, weight > 0, last > 0, reluctance - last)
-        weight[kept_open] = np.where(last > 0, last, 1.0)[kept_open]
-        verdict[kept_open] = Verdict.LAST_IN_SERVICE.value
-
-        asked = leaving & usable
-        if asked.any():
-            drained = (read.weight + weight + load == 0) & ~(screened.serving.waiting > 0)
-            asked &= drained & (state.open_s <= proven_s) & pools.any(serving)
-            asked = pools.admit(asked, switching)
-        verdict[changing & ~asked & (verdict == 0)] = Verdict.UNDRAINED.value
-        variant = np.where(asked, variant, standing)
-
-        if not usable.all():
-            weight = np.where(usable, weight, state.weight)
-            concurrency = np.where(usable, concurrency, state.concurrency)
-            variant = np.where(usable, variant, state.variant)
-            verdict[~usable] = Verdict.NO_READ_BACK.value
-            verdict[other] = Verdict.OTHER_WRITER.value
-        verdict[self._no_levers] = Verdict.DISABLED.value
-        switching |= asked
+        weight, switching = draft.weight, seen.switching | asked
         after = SteeringState(
             weight,
-            concurrency,
-            variant,
+            draft.concurrency,
+            draft.variant,
             open_s=np.where(weight > 0, now_s, state.open_s),
             lowered_s=np.where(weight < 1, now_s, state.lowered_s),
             closed_s=np.where(weight == 0, now_s, state.closed_s),
-            asked_s=np.where(asked | astray, now_s, state.asked_s),
+            asked_s=np.where(asked | seen.astray, now_s, state.asked_s),
             switching_s=np.where(switching, now_s, state.switching_s),
             switching=switching,
         )
-        return after, self._writes(after, released, usable, verdict)
+        return after, self._writes(after, released, seen.usable, draft.verdict)
 
-    def _bounded(
-        self,
-        state: SteeringState,
-        read: SteeringReadings,
-        proposed: tuple[object, object, object],
-        last: Floats,
-        present: Floats,
-    ) -> tuple[tuple[Floats, Floats, Floats], Codes]:
+    def _see(self, state: SteeringState, screened: Snapshot) -> _Seen:
+        read, serving = screened.steering, screened.serving
+        other = read.holder == Holder.OTHER.value
+        usable = (read.quality == 0) & ~other
+        proven_s = screened.time_s - LATE_S - read.age_s
+        variant = np.where(read.switching == 0, read.variant, np.nan)
+        astray = state.switching & (np.abs(variant - state.variant) > 0)
+        switching = (read.switching > 0) | astray | (usable & (state.asked_s > proven_s))
+        switching |= state.switching & np.isnan(read.switching)
+        weight = np.where(self._route, fill(state.weight, np.minimum(read.weight, 1.0)), 1.0)
+        work = read.sessions + serving.running + (serving.waiting > 0)
+        return _Seen(read, other, usable, proven_s, weight, variant, astray, switching, work)
+
+    def _bounded(self, state: SteeringState, seen: _Seen, proposed: Steering) -> _Draft:
         """The proposal within its hard bounds, with what is in force wherever it says nothing."""
-        weight, concurrency, variant = (_numbers(values, self._count) for values in proposed)
-        verdict = np.zeros(self._count, np.uint8)
-        verdict[np.isnan(np.fmax(np.fmax(weight, concurrency), variant))] = (
-            Verdict.NOT_PROPOSED.value
+        weight, concurrency, variant = (
+            _numbers(values, self._count)
+            for values in (proposed.weight, proposed.concurrency, proposed.variant)
         )
+        verdict = np.zeros(self._count, np.uint8)
+        nothing = np.isnan(np.fmax(np.fmax(weight, concurrency), variant))
+        verdict[nothing] = Verdict.NOT_PROPOSED.value
         allowed = self._pools.allows(variant)
         wild = (weight < 0) | (weight > 1) | (concurrency < 1) | ~(allowed | np.isnan(variant))
         verdict[wild] = Verdict.BOUND.value
 
-        ours = np.where(read.holder == Holder.NOBODY.value, np.inf, read.concurrency)
+        ours = np.where(seen.read.holder == Holder.NOBODY.value, np.inf, seen.read.concurrency)
         concurrency = np.maximum(np.floor(fill(concurrency, fill(state.concurrency, ours))), 1.0)
-        return (
-            np.minimum(np.maximum(fill(weight, last), 0.0), 1.0),
+        return _Draft(
+            np.minimum(np.maximum(fill(weight, seen.weight), 0.0), 1.0),
             np.where(self._batch & (concurrency <= _MOST_CONCURRENCY), concurrency, np.inf),
-            np.where(self._switchable & allowed, variant, present),
-        ), verdict
+            np.where(self._switchable & allowed, variant, seen.variant),
+            verdict,
+        )
+
+    def _go_home(self, draft: _Draft, seen: _Seen, released: Bools, imposed: Codes) -> None:
+        """For a hand-back, or a variant found under the floor. It takes a drain, so go in turns."""
+        unwanted = released | ((seen.variant > 0) & ~self._pools.allows(seen.variant))
+        if not unwanted.any():
+            return
+        draft.weight[released], draft.concurrency[released] = 1.0, np.inf
+        homing = unwanted & self._switchable & (seen.variant >= 0)
+        draft.variant[homing] = 0.0
+        willing = seen.usable & (seen.read.holder <= Holder.OURS.value) & (seen.work >= 0)
+        draft.weight[self._pools.admit(homing & willing & (seen.variant > 0), seen.switching)] = 0.0
+        draft.verdict[homing] = Verdict.BOUND.value
+        draft.verdict[released] = imposed[released]
+
+    def _hold_down(self, draft: _Draft, seen: _Seen, held: Bools, imposed: Codes) -> None:
+        if (rising := held & (draft.weight > seen.weight)).any():
+            draft.verdict[rising] = np.where(imposed, imposed, Verdict.FAIL_SAFE.value)[rising]
+            draft.weight[rising] = seen.weight[rising]
+        if seen.switching.any():
+            draft.verdict[seen.switching & (draft.weight > 0)] = Verdict.SWITCHING.value
+            draft.weight[seen.switching] = 0.0
+        draft.weight[~self._route] = 1.0
+
+    def _keep_capacity(
+        self, draft: _Draft, state: SteeringState, seen: _Seen, held: Bools, now_s: float
+    ) -> Bools:
+        """Enough for the peak without a keeper, and one with. Returns those proven in service."""
+        pools, read, weight, last = self._pools, seen.read, draft.weight, seen.weight
+        able = seen.usable & ~seen.switching
+        reluctance = held * 2.0 + (read.holder > Holder.OTHER.value) * 4.0
+        if (unguarded := seen.usable & (read.kept != 1)).any():
+            unkept = pools.any(unguarded)
+            draining = (np.abs(draft.variant - seen.variant) > 0) & (seen.work >= 0) & (weight == 0)
+            excused = seen.switching | draining | (state.switching_s > now_s - _RAMP_S)
+            needed = unkept * pools.peak(seen.switching | ~seen.other, excused & (weight < 1))
+            full = able & (read.weight >= 1) & (state.lowered_s <= seen.proven_s)
+            rank = reluctance + excused - weight
+            kept = pools.keep(needed, able, full, weight >= 1, last >= 1, rank)
+            least = np.where(unkept, pools.peak_concurrency, 0.0)
+            draft.verdict[kept | (draft.concurrency < least)] = Verdict.RESERVE.value
+            weight[kept], draft.concurrency = 1.0, np.maximum(draft.concurrency, least)
+
+        serving = able & (read.weight > 0) & (state.closed_s <= seen.proven_s)
+        if (kept := pools.keep(1, able, serving, weight > 0, last > 0, reluctance - last)).any():
+            weight[kept] = np.where(last > 0, last, 1.0)[kept]
+            draft.verdict[kept] = Verdict.LAST_IN_SERVICE.value
+        return serving
+
+    def _switch(self, draft: _Draft, state: SteeringState, seen: _Seen, serving: Bools) -> Bools:
+        """Lets through, and returns, the changes of variant whose instances are drained."""
+        asked = changing = np.abs(draft.variant - seen.variant) > 0
+        if changing.any():
+            drained = seen.read.weight + draft.weight + seen.work == 0
+            drained &= seen.usable & (state.open_s <= seen.proven_s)
+            asked = self._pools.admit(changing & drained & self._pools.any(serving), seen.switching)
+            draft.verdict[changing & ~asked & (draft.verdict == 0)] = Verdict.UNDRAINED.value
+        # A variant that cannot be read is where we last sent it.
+        standing = fill(seen.variant, fill(state.variant, seen.read.variant))
+        draft.variant = np.where(asked, draft.variant, standing)
+        return asked
 
     def _writes(
         self, state: SteeringState, released: Bools, usable: Bools, verdict: Codes
@@ -193,6 +237,14 @@ class SteeringRules:
             release,
             verdict,
         )
+
+
+def _leave_alone(draft: _Draft, state: SteeringState, seen: _Seen) -> None:
+    draft.weight = np.where(seen.usable, draft.weight, state.weight)
+    draft.concurrency = np.where(seen.usable, draft.concurrency, state.concurrency)
+    draft.variant = np.where(seen.usable, draft.variant, state.variant)
+    draft.verdict[~seen.usable] = Verdict.NO_READ_BACK.value
+    draft.verdict[seen.other] = Verdict.OTHER_WRITER.value
 
 
 def _numbers(values: object, count: int) -> Floats:

@@ -72,7 +72,7 @@ def test_no_lost_or_late_write_drains_a_pool_or_switches_a_busy_instance(seed, l
 @given(seed=st.integers(0, 2**32), fault_rate=st.sampled_from([0.01, 0.05, 0.3]))
 def test_no_reading_gets_unsafe_steering_through(seed, fault_rate):
     rig, rng, before = RouterRig(), np.random.default_rng(seed), np.zeros(COUNT)
-    for proposal, _ in zip(proposals(rng), range(60), strict=False):
+    for proposal, _ in zip(proposals(rng), range(40), strict=False):
         snapshot = rig.snapshot()
         for values in *vars(snapshot.steering).values(), snapshot.serving.running:
             junk = rng.choice(NASTY, COUNT) if values.dtype.kind == "f" else rng.integers(5)

@@ -31,6 +31,7 @@ def test_a_trip_latches_until_its_cause_is_gone_and_it_is_cleared(trip, key, bad
     approved = rig.run(100, {A1: 20}, cap_w=500)
     assert approved.cap_w.tolist() == [400] * 4 + [500] * 4
     assert approved.setting_verdict[A1] == approved.gpu_verdict[0] == Verdict.TRIP
+    assert approved.tripped.tolist() == [True] * 4 + [False] * 2
 
     rig.step(clear=(trip, "zones.b.leak"))
     assert rig.interlock.trips == ()
