@@ -8,6 +8,7 @@ from pydantic import Field
 from coldaisle.config.compute import AgentAccess, GpuType, Pool, ServerGroup
 from coldaisle.config.facility import ALL_LEVERS, Budget, Building, CoolingUnit, Lever, Zone
 from coldaisle.config.http import HttpAccess
+from coldaisle.config.instances import ListedInstance
 from coldaisle.config.points import BacnetClient, Device
 from coldaisle.config.section import NonNegative, Positive, Section
 from coldaisle.config.steering import Router
@@ -24,8 +25,9 @@ class Control(Section):
     """What may be written anywhere. A zone can narrow this."""
     learning: bool = True
     """Off, the controller keeps to the `model` tables, and to feedback alone."""
-    thermal_margin_k: NonNegative = 3.0
-    """How far under its throttle point the controller keeps each GPU."""
+    thermal_margin_k: NonNegative = 2.0
+    """How far under its throttle point the controller keeps each GPU, besides what it allows for
+    bursts and for its own uncertainty."""
 
 
 class Limits(Section):
@@ -64,7 +66,7 @@ class Site(Section):
     exporters: HttpAccess = HttpAccess()
     """For every server's `dcgm` URL."""
     engines: HttpAccess = HttpAccess()
-    """For every server's `metrics` URLs."""
+    """For every `metrics` URL."""
     bacnet: BacnetClient = BacnetClient()
     building: Building = Building()
     devices: dict[str, Device] = Field(default_factory=dict)
@@ -75,3 +77,4 @@ class Site(Section):
     routers: dict[str, Router] = Field(default_factory=dict)
     pools: dict[str, Pool] = Field(default_factory=dict)
     servers: tuple[ServerGroup, ...] = ()
+    instances: tuple[ListedInstance, ...] = ()

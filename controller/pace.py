@@ -9,7 +9,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.models.demand import Served
 from coldaisle.models.latency import Engine, Mix, Objective, Pacing
 
-_START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 7.0, 2.0, 60.0
+_START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 7.0, 3.0, 60.0
 # Coarse histograms and chance both blur the count, so part of the budget is left unspent.
 _BUDGET_USED = 0.8
 # Missing twice the target for this long, or for this many misses, moves caution by `_GAIN`.

@@ -36,6 +36,8 @@ _TRIAL_PER_K = 1.0
 _SETPOINT_MOVE_PER_K = 0.03
 _FAN_MOVE_PER_SHARE = 0.3
 
+# Supplied over drawn air: a burst may top the recent peak, and hot servers draw more.
+_AIR_SPARE = 1.15
 _IMMINENT_S = 240.0
 _HURRY_K = 0.5
 _MAX_ITERATIONS = 200
@@ -152,7 +154,7 @@ def _formulate(groups: Groups, example: PlanRequest) -> Program[PlanRequest]:
         powers.append(cold_gpu_w * (1 + ca.mtimes(in_zone.T, growth - 1)))
         # A burst of load arrives faster than a fan may be rewritten.
         drawn_m3_s = soft_max(heat_w, zones.peak_heat_w, 100.0) * room.server_m3_per_j
-        shortages.append(100 * (drawn_m3_s / room.airflow_m3_s - fan[:, k]))
+        shortages.append(100 * (_AIR_SPARE * drawn_m3_s / room.airflow_m3_s - fan[:, k]))
     inlet, power_w = ca.horzcat(*inlets), ca.horzcat(*powers)
     program.output("inlet", inlet)
     program.output("power", power_w)

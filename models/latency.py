@@ -18,6 +18,9 @@ _PROMPT_SCATTER = 2.0
 _LONG_PROMPT = 4.0
 _CLOCK_GRID = np.linspace(0, 1, 12)[:, None]
 _MAX_UTILISATION = 0.98
+# A queue that is nearly always busy shows no misses until a small burst makes it miss everything.
+_MOST_PREFILL_SHARE = 0.8
+_NO_OBJECTIVE_S = 1e6
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,9 @@ class Objective(_PerInstance):
         return cls(
             np.array([pool.ttft_s for pool in pools]),
             np.array([pool.ttft_prefill_multiple for pool in pools]),
-            np.array([np.inf if pool.phase == "prefill" else pool.tpot_s for pool in pools]),
+            np.array(
+                [_NO_OBJECTIVE_S if pool.phase == "prefill" else pool.tpot_s for pool in pools]
+            ),
         ).take(layout.instance_pool)
 
 
@@ -172,10 +177,10 @@ class Pacing:
         wait_s = _PROMPT_SCATTER / 2 * self.prompt_s * others_s / step_s
         allowed_s = objective.ttft_s / np.maximum(objective.ttft_prefill_multiple, 1e-9)
         own_s = np.minimum(allowed_s / self.clock, _LONG_PROMPT * self.prompt_s)
-        return np.maximum(
-            (step_s + others_s + caution * spread_s) / objective.tpot_s,
-            (own_s + 2 * step_s + caution / 2 * wait_s) / objective.ttft_s,
-        )
+        tpot = (step_s + others_s + caution * spread_s) / objective.tpot_s
+        ttft = (own_s + 2 * step_s + caution / 2 * wait_s) / objective.ttft_s
+        busy = others_s / (step_s + others_s) / _MOST_PREFILL_SHARE
+        return np.maximum(np.maximum(tpot, ttft), busy)
 
     def slowest_clock(self, objective: Objective, caution: Floats, batch: Floats) -> Floats:
         """On a grid: where the strain falls to 1. The knee if it always holds, the top if never."""
