@@ -14,7 +14,7 @@ import numpy as np
 from aiohttp import web
 
 from coldaisle.drivers.prometheus import PrometheusSource
-from coldaisle.drivers.vllm import ServingSource
+from coldaisle.drivers.serving import ServingSource
 from tests.support.exporter import Exporter, prometheus
 from tests.support.scraping import small_layout, watching
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from coldaisle.config.instances import Pods
 from coldaisle.config.priors import GpuModel, PoolModel
 from coldaisle.config.section import Fraction, NonNegative, Positive, Section
 from coldaisle.config.steering import Variant
@@ -39,6 +40,8 @@ class Pool(Section):
     """The share of requests that may miss the objective."""
     phase: Literal["both", "prefill", "decode"] = "both"
     """Where serving is disaggregated, the half that this pool does."""
+    pods: Pods | None = None
+    """On Kubernetes, the pods that are its instances."""
 
     router: str | None = None
     """A key of `[routers]`. Without one, the pool is steered by its clocks alone."""
@@ -88,9 +91,9 @@ class ServerGroup(Section):
     agent: str | None = None
     """The node agent's URL, or "local" for this machine's own GPUs."""
     dcgm: str | None = None
-    """dcgm-exporter's URL. Read-only."""
+    """dcgm-exporter's URL. Read-only. Beside `agent`, it supplies only the pods' names."""
     prometheus: str | None = None
-    """A Prometheus device that scrapes dcgm-exporter. Read-only."""
+    """A Prometheus device that scrapes dcgm-exporter, in place of `dcgm`."""
 
     pool: str | None = None
     metrics: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ Zones, units, budgets and pools are numbered in file order, and -1 means none. E
 fixed run of GPU slots; which GPU (by UUID) sits in a slot is a reading, since GPUs come and go.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +12,10 @@ import numpy as np
 from coldaisle.config.arrays import Bools, Floats, Ints, group_sum, spread
 from coldaisle.config.compute import GpuType, ServerGroup
 from coldaisle.config.facility import Lever
+from coldaisle.config.instances import short_name
 from coldaisle.config.names import expand_names
 from coldaisle.config.site import Site
+from coldaisle.config.steering import router_server
 from coldaisle.config.wiring import Role, actuators_of, sensors_of
 
 
@@ -33,8 +35,16 @@ class Instance:
 
     name: str
     server: int
-    slots: slice
+    """That of its first GPU."""
+    slots: tuple[int, ...]
     metrics_url: str
+    pool: str
+    short_name: str
+    """What `{name}` means to its router and switch command, as `index` is `{index}`."""
+    index: int
+    router_server: str
+    key: str
+    """Where the site file gives its URL, for messages."""
 
 
 class Layout:
@@ -45,7 +55,7 @@ class Layout:
         self.budgets = tuple(site.budgets)
         self.pools = tuple(site.pools)
         self.servers = _servers(site)
-        self.instances = _instances(self.servers)
+        self.instances = (*_even_splits(site, self.servers), *_listed(site, self.servers))
         self.sensors = sensors_of(site)
         self.actuators = actuators_of(site)
         self.unit_zone = _indices(self.zones, (unit.zone for unit in site.units.values()))
@@ -61,9 +71,9 @@ class Layout:
         self.gpu_zone = self.server_zone[self.gpu_server]
         self.gpu_instance: Ints = np.full(self.gpu_count, -1)
         for i, instance in enumerate(self.instances):
-            self.gpu_instance[instance.slots] = i
-        self.instance_pool = _indices(self.pools, (groups[i.server].pool for i in self.instances))
-        self.instance_first_gpu = np.array([i.slots.start for i in self.instances], np.int64)
+            self.gpu_instance[list(instance.slots)] = i
+        self.instance_pool = _indices(self.pools, (i.pool for i in self.instances))
+        self.instance_first_gpu = np.array([i.slots[0] for i in self.instances], np.int64)
         jobs = dict.fromkeys(group.job for group in groups if group.job)
         self.gpu_job = _indices(jobs, (group.job for group in groups))[self.gpu_server]
         self._gpu_type = _indices(site.gpu_types, (g.gpu_type for g in groups))[self.gpu_server]
@@ -81,10 +91,10 @@ class Layout:
         self.gpu_clock_enabled = self._enabled("clock")
         routed = np.array([pool.router is not None for pool in site.pools.values()], bool)
         routed = routed[self.instance_pool]
-        self.instance_route_enabled = routed & self._enabled("route")[self.instance_first_gpu]
-        self.instance_batch_enabled = routed & self._enabled("batch")[self.instance_first_gpu]
+        self.instance_route_enabled = routed & self._enabled_throughout("route")
+        self.instance_batch_enabled = routed & self._enabled_throughout("batch")
         # A switch needs a drain, and so the router.
-        switchable = self._enabled("variant")[self.instance_first_gpu]
+        switchable = self._enabled_throughout("variant")
         self.instance_variant_enabled = self.instance_route_enabled & switchable
 
         budgets = site.budgets.values()
@@ -121,6 +131,10 @@ class Layout:
         in_zone = np.array([lever in zone.levers for zone in self.site.zones.values()], float)
         return (spread(in_zone, self.gpu_zone, 1.0) > 0) & (lever in self.site.control.levers)
 
+    def _enabled_throughout(self, lever: Lever) -> Bools:
+        """For each instance: in the zone of every one of its GPUs."""
+        return ~np.isin(np.arange(len(self.instances)), self.gpu_instance[~self._enabled(lever)])
+
 
 def _indices(names: Iterable[str], wanted: Iterable[str | None]) -> Ints:
     index = {name: i for i, name in enumerate(names)}
@@ -136,16 +150,27 @@ def _servers(site: Site) -> tuple[Server, ...]:
     return tuple(servers)
 
 
-def _instances(servers: tuple[Server, ...]) -> tuple[Instance, ...]:
-    instances = []
+def _even_splits(site: Site, servers: tuple[Server, ...]) -> Iterator[Instance]:
     for s, server in enumerate(servers):
-        urls = server.group.metrics
+        urls, pool = server.group.metrics, server.group.pool or ""
         for i, url in enumerate(urls):
             width = server.group.gpus // len(urls)
             first = server.slots.start + i * width
             name = server.name if len(urls) == 1 else f"{server.name}/{i}"
-            instances.append(Instance(name, s, slice(first, first + width), server.url(url)))
-    return tuple(instances)
+            routed_as = router_server(site.pools[pool].router_server, server.name, i, len(urls))
+            slots, key = tuple(range(first, first + width)), f"servers.{name}.metrics"
+            yield Instance(name, s, slots, server.url(url), pool, server.name, i, routed_as, key)
+
+
+def _listed(site: Site, servers: tuple[Server, ...]) -> Iterator[Instance]:
+    number = {server.name: s for s, server in enumerate(servers)}
+    for listed in site.instances:
+        for name, gpus in listed.each():
+            s, key = number[gpus[0][0]], f"instances.{name}.metrics"
+            slots = tuple(servers[number[server]].slots.start + index for server, index in gpus)
+            url, short = servers[s].url(listed.metrics), short_name(name)
+            routed_as = router_server(site.pools[listed.pool].router_server, short, 0, 1)
+            yield Instance(name, s, slots, url, listed.pool, short, 0, routed_as, key)
 
 
 def _levels(server_budget: Ints, parent: Ints) -> tuple[Ints, ...]:

@@ -1,6 +1,7 @@
 """GPU readings straight from each server's dcgm-exporter. Read-only."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 
 from coldaisle.config.layout import Layout, Server
@@ -21,7 +22,7 @@ class DcgmSource:
     def __init__(self, layout: Layout, clock: Clock, active: bool = False) -> None:
         self._site, self._clock = layout.site, clock
         self._servers = [server for server in layout.servers if server.group.dcgm]
-        self._table = GpuTable(layout, self._servers, active)
+        self.table = GpuTable(layout, self._servers, active)
         self._faults = Faults("exporter_fault")
 
     async def run(self) -> None:
@@ -30,11 +31,11 @@ class DcgmSource:
             await poll_forever([(self._site.control.period_s, poll) for poll in polls])
 
     def fill(self, snapshot: Snapshot) -> None:
-        self._table.fill(snapshot)
+        self.table.fill(snapshot)
 
     async def _poll(self, client: HttpClient, server: Server) -> None:
         try:
-            fault = self._table.update(server, await _scrape(client, server), self._clock())
+            fault = self.table.update(server, await _scrape(client, server), self._clock())
         except ScrapeError as error:
             fault = str(error)
         self._faults.report(_key(server), fault)
@@ -49,6 +50,19 @@ async def probe_dcgm(layout: Layout) -> list[ProbeResult]:
 
     async with HttpClient(layout.site.exporters) as client:
         return await asyncio.gather(*(probe(s) for s in layout.servers if s.group.dcgm))
+
+
+async def look_at_exporters(layout: Layout) -> dict[str, dict[str, ExportedGpu]]:
+    """One look at each server's GPUs. `probe_dcgm` says why a server is absent."""
+    seen = {}
+
+    async def look(server: Server) -> None:
+        with suppress(ScrapeError):
+            seen[server.name] = await _scrape(client, server)
+
+    async with HttpClient(layout.site.exporters) as client:
+        await asyncio.gather(*(look(s) for s in layout.servers if s.group.dcgm))
+    return seen
 
 
 async def _scrape(client: HttpClient, server: Server) -> dict[str, ExportedGpu]:

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
 from coldaisle.config.layout import Layout, Server
 from coldaisle.drivers.exposition import Sample
+from coldaisle.drivers.pods import Pod, pod_of
 from coldaisle.drivers.probe import ProbeResult
 from coldaisle.drivers.roster import Roster
 from coldaisle.models.snapshot import Holder, Quality, Snapshot
@@ -45,6 +47,7 @@ class ExportedGpu:
     age_s: float = 0.0
     """As far as the route can tell. The exporter itself gives no times."""
     values: dict[str, float] = field(default_factory=dict)
+    pods: set[Pod] = field(default_factory=set)
 
 
 def gather_gpus(samples: Iterable[Sample]) -> dict[str, ExportedGpu]:
@@ -57,6 +60,8 @@ def gather_gpus(samples: Iterable[Sample]) -> dict[str, ExportedGpu]:
         if uuid not in gpus:
             index = labels.get("gpu", "")
             gpus[uuid] = ExportedGpu(int(index) if index.isdecimal() and len(index) < 4 else -1)
+        if metric in (TEMPERATURE, POWER) and (pod := pod_of(labels)):
+            gpus[uuid].pods.add(pod)
         name, values = METRICS[metric], gpus[uuid].values
         value = _convert(name, raw)
         if value is not None:
@@ -76,29 +81,39 @@ def _convert(name: str, raw: float) -> float | None:
 
 
 class GpuTable:
-    """The latest readings of the GPUs on some servers, which nothing can write to."""
+    """The latest readings of the GPUs on some servers, which nothing can write to.
+
+    Of a server that has an agent, only the pods are passed on.
+    """
 
     def __init__(self, layout: Layout, servers: Iterable[Server], active: bool = False) -> None:
         self._stale_after_s = layout.site.screening.gpu_stale_after_s
         self._holder = Holder.UNWRITABLE if active else Holder.NOBODY
+        self._servers = {server.name: server for server in servers}
         self._rosters: dict[str, Roster] = {}
         mine = np.zeros(layout.gpu_count, bool)
-        for server in servers:
+        for server in self._servers.values():
             self._rosters[server.name] = Roster(server.group.gpus)
-            mine[server.slots] = True
+            group = server.group
+            mine[server.slots] = not (group.agent and (group.dcgm or group.prometheus))
         self._slots = np.flatnonzero(mine)
         self._uuid = np.full(layout.gpu_count, "", f"U{_MAX_UUID_CHARS}")
         self._taken_s = np.full(layout.gpu_count, -np.inf)
         self._quality = np.full(layout.gpu_count, Quality.MISSING, np.uint8)
         self._values = np.full((layout.gpu_count, len(_READINGS)), np.nan)
         self._last: dict[int, tuple[str, dict[str, float]]] = {}
+        self._pods: dict[int, frozenset[Pod]] = {}
 
     def update(self, server: Server, gpus: Mapping[str, ExportedGpu], now_s: float) -> str | None:
         """Take in all that a server shows. Returns what is wrong with it, if anything."""
         seats = self._rosters[server.name].seat({uuid: gpu.index for uuid, gpu in gpus.items()})
         faults = [miscount] if (miscount := _miscount(server, gpus)) else []
+        for slot in range(server.slots.start, server.slots.stop):
+            self._pods.pop(slot, None)
         for uuid, seat in seats.items():
             slot = server.slots.start + seat
+            if gpus[uuid].pods:
+                self._pods[slot] = frozenset(gpus[uuid].pods)
             self._keep(slot, uuid, gpus[uuid], now_s)
             if "temp_c" not in gpus[uuid].values:
                 faults.append(f"{uuid} has no temperature")
@@ -115,6 +130,27 @@ class GpuTable:
         for name, values in zip(_READINGS, self._values[slots].T, strict=True):
             getattr(gpus, name)[slots] = values
         gpus.found_cap_w[slots] = gpus.cap_w[slots]
+
+    def take_over(self, old: Self) -> None:
+        """Keeps what is known of unchanged servers, so a frozen exporter is not believed anew."""
+        for name, server in self._servers.items():
+            if (was := old._servers.get(name)) is None or was.group != server.group:
+                continue
+            self._rosters[name] = old._rosters[name]
+            for array in ("_uuid", "_taken_s", "_quality", "_values"):
+                getattr(self, array)[server.slots] = getattr(old, array)[was.slots]
+            for slot, before in enumerate(
+                range(was.slots.start, was.slots.stop), server.slots.start
+            ):
+                if before in old._last:
+                    self._last[slot] = old._last[before]
+                if before in old._pods:
+                    self._pods[slot] = old._pods[before]
+
+    def pods(self, now_s: float) -> dict[str, frozenset[Pod]]:
+        """By UUID. A silent or frozen exporter's labels go stale with its readings."""
+        fresh, uuids = (now_s - self._taken_s <= self._stale_after_s).tolist(), self._uuid.tolist()
+        return {uuids[slot]: pods for slot, pods in self._pods.items() if fresh[slot]}
 
     def _keep(self, slot: int, uuid: str, gpu: ExportedGpu, now_s: float) -> None:
         last_uuid, last = self._last.get(slot, ("", {}))

@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -26,6 +27,7 @@ from coldaisle.drivers.dcgm_table import (
 )
 from coldaisle.drivers.exposition import Sample
 from coldaisle.drivers.faults import Faults
+from coldaisle.drivers.pods import POD_LABELS, follows_pods
 from coldaisle.drivers.polling import HttpClient, NoAnswerError, ScrapeError, poll_forever
 from coldaisle.drivers.probe import ProbeResult
 from coldaisle.drivers.promql import QueryApi, Series, matchers
@@ -54,10 +56,14 @@ class _Device:
         self._adopters = [g for g in layout.site.servers if g.prometheus == name and g.adopt]
         self._listed = {server.name.lower() for server in layout.servers}
         self._host_labels = [config.host_label] if config.host_label else ["Hostname", "hostname"]
+        self._pod_labels = POD_LABELS if follows_pods(layout.site) else ()
 
     async def read_hosts(self, api: QueryApi) -> Hosts:
         """Two queries, whatever the size of the fleet. No server's name goes into either."""
-        only, hosts = matchers(self.config.labels), ", ".join(self._host_labels)
+        only, kept = (
+            matchers(self.config.labels),
+            ", ".join((*self._host_labels, *self._pod_labels)),
+        )
         stamps = f"(timestamp({TEMPERATURE}{{{only}}}) or timestamp({POWER}{{{only}}}))"
         ages, at = await api.query(f"time() - max by (UUID) {stamps}", _MAX_FLEET_BYTES)
         if not ages:
@@ -65,7 +71,7 @@ class _Device:
         # When a label changes (a new pod, say), the old series can linger for five minutes.
         lingering = f"({stamps} < on (UUID) group_left () max by (UUID) {stamps})"
         wanted = f'{{{only}__name__=~"{"|".join(METRICS)}"}}'
-        query = f"max by (__name__, UUID, gpu, {hosts}) ({wanted} unless {lingering})"
+        query = f"max by (__name__, UUID, gpu, {kept}) ({wanted} unless {lingering})"
         series, _ = await api.query(query, _MAX_FLEET_BYTES, at)
         return await asyncio.to_thread(self._sort_by_host, series, ages)
 
@@ -134,7 +140,7 @@ class PrometheusSource:
     def __init__(self, layout: Layout, clock: Clock, active: bool = False) -> None:
         self._clock = clock
         self._devices = _devices(layout)
-        self._table = GpuTable(layout, (s for d in self._devices for s in d.servers), active)
+        self.table = GpuTable(layout, (s for d in self._devices for s in d.servers), active)
         self._sensors = np.array([i for d in self._devices for i, _, _ in d.points], np.int64)
         self._value = np.full(len(layout.sensors), np.nan)
         self._taken_s = np.full(len(layout.sensors), -np.inf)
@@ -149,7 +155,7 @@ class PrometheusSource:
             await asyncio.Future()
 
     def fill(self, snapshot: Snapshot) -> None:
-        self._table.fill(snapshot)
+        self.table.fill(snapshot)
         sensors, mine = snapshot.sensors, self._sensors
         sensors.value[mine] = self._value[mine]
         sensors.age_s[mine] = np.maximum(snapshot.time_s - self._taken_s[mine], 0.0)
@@ -179,7 +185,7 @@ class PrometheusSource:
         absence = device.absence(hosts)
         for server in device.servers:
             gpus = listed.get(server.name.lower())
-            fault = self._table.update(server, gpus, asked_s) if gpus else absence
+            fault = self.table.update(server, gpus, asked_s) if gpus else absence
             self._faults.report(f"servers.{server.name}.prometheus", fault)
             await asyncio.sleep(0)
 
@@ -226,6 +232,18 @@ async def probe_prometheus(layout: Layout) -> list[ProbeResult]:
                 results += await _probe_fleet(api, device, screening.gpu_stale_after_s)
             results += await asyncio.gather(*(probe_point(api, *p[1:]) for p in device.points))
     return results
+
+
+async def look_at_fleets(layout: Layout) -> Hosts:
+    """One look at each listed server's GPUs. `probe_prometheus` says why a server is absent."""
+    seen = {}
+    for device in (device for device in _devices(layout) if device.servers):
+        with suppress(ScrapeError):
+            async with HttpClient(device.config) as client:
+                hosts = await device.read_hosts(QueryApi(client, device.config.url))
+            listed, _ = device.place(hosts)
+            seen |= {server.name: listed.get(server.name.lower(), {}) for server in device.servers}
+    return seen
 
 
 async def _probe_fleet(api: QueryApi, device: _Device, stale_after_s: float) -> list[ProbeResult]:

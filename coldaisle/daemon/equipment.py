@@ -14,7 +14,7 @@ from coldaisle.drivers.dcgm import DcgmSource, probe_dcgm
 from coldaisle.drivers.field import FieldSource, FieldWriter, probe_field, release_field
 from coldaisle.drivers.probe import ProbeResult
 from coldaisle.drivers.prometheus import PrometheusSource, probe_prometheus
-from coldaisle.drivers.vllm import ServingSource, probe_serving
+from coldaisle.drivers.serving import ServingSource, probe_serving
 from coldaisle.logs import describe
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.safety.approved import Approved

@@ -6,6 +6,7 @@ a BLANK, which compares as NaN, then never causes a second report.
 
 from coldaisle.config.checks.compute import compute_mistakes
 from coldaisle.config.checks.cooling import cooling_mistakes
+from coldaisle.config.checks.instances import instance_mistakes
 from coldaisle.config.checks.points import wiring_mistakes
 from coldaisle.config.checks.power import power_mistakes
 from coldaisle.config.checks.rules import Mistake, Mistakes
@@ -24,6 +25,7 @@ def cross_check(site: Site) -> list[Mistake]:
         *cooling_mistakes(site),
         *power_mistakes(site),
         *compute_mistakes(site),
+        *instance_mistakes(site),
         *steering_mistakes(site),
     ]
 

@@ -57,7 +57,9 @@ def _references(site: Site, key: str, group: ServerGroup) -> Mistakes:
 
 def _gpu_source(site: Site, key: str, group: ServerGroup, names: list[str]) -> Mistakes:
     sources = [source for source in _SOURCES if getattr(group, source) is not None]
-    if len(sources) != 1 and group is not BLANK:
+    wants_labels = any(pool.pods is not None for pool in site.pools.values())
+    labels_only = wants_labels and len(sources) == 2 and "agent" in sources
+    if len(sources) != 1 and not labels_only and group is not BLANK:
         found = f", not {' and '.join(sources)}" if sources else ""
         yield Mistake(key, f"give exactly one of agent, dcgm and prometheus{found}")
     if group.agent == "local" and len(names) > 1:

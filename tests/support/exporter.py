@@ -114,11 +114,21 @@ class Exporter(PageServer):
                         yield f"DCGM_FI_DEV_{name}{{{labels}{extra}}} {value}\n"
 
 
+def pod_labels(pod, legacy=False):
+    """One of `Gpu.copies`, for a pod in the namespace "serving"."""
+    name, namespace = ("pod_name", "pod_namespace") if legacy else ("pod", "namespace")
+    return f',{name}="{pod}",{namespace}="{pod and "serving"}"'
+
+
 @contextmanager
-def prometheus(folder, targets, interval="200ms"):
-    """Yields the URL of a Prometheus that scrapes each job's PageServer."""
+def prometheus(folder, targets, interval="200ms", labels=None):
+    """Yields the URL of a Prometheus that scrapes each job's PageServer, adding its `labels`."""
+    added = labels or {}
     jobs = [
-        {"job_name": job, "static_configs": [{"targets": [server.address]}]}
+        {
+            "job_name": job,
+            "static_configs": [{"targets": [server.address], "labels": added.get(job, {})}],
+        }
         for job, server in targets.items()
     ]
     config = folder / "prometheus.yml"

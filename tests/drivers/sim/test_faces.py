@@ -19,7 +19,7 @@ from pymodbus.client import ModbusTcpClient
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.agents.gateway import probe_agents
 from coldaisle.drivers.field import probe_field
-from coldaisle.drivers.vllm import probe_serving
+from coldaisle.drivers.serving import probe_serving
 from tests.support.plant import running_plant
 
 
