@@ -31,6 +31,7 @@ class Order:
     setting: float = math.nan
     release: bool = False
     expires_s: float = math.inf
+    tripped: bool = False
 
 
 def raw_for(setting: float, actuator: Actuator, point: FieldPoint) -> float:
@@ -62,11 +63,19 @@ class Control:
         self._error: WireError | None = None
         self._backoff = Backoff(self._actuator.safe_direction)
         self._overwritten = False
+        self._overruling = False
+        """This trip has had its one turn over another writer."""
         self._hold_off_s = _FIRST_HOLD_OFF_S
         self._resume_s = -math.inf
         self._hand_back_s = -math.inf
         self._hand_back_failures = 0
         self._handed_back_s = -math.inf
+
+    def accept(self, order: Order) -> None:
+        self.order = order
+        if self._overruling and not order.tripped:
+            self._overruling = False
+            self._resume_s = min(self._resume_s, self._source.clock() + self._hold_off_s)
 
     def holder(self, now_s: float) -> Holder:
         holding = self._ledger.holding(self.place)
@@ -88,7 +97,8 @@ class Control:
             return False
         if holding and (self._adopting or self._has_news(holding.claim, reading)):
             return True
-        return self._raw_to_write(self.order, reading) is not None
+        order = self.order
+        return self._may_overrule(order, reading) or self._raw_to_write(order, reading) is not None
 
     async def work(self) -> None:
         order = self.order
@@ -102,6 +112,8 @@ class Control:
         # A newer approval replaces this one, unless it has nothing to say.
         if self.order.release or not math.isnan(self.order.setting):
             order = self.order
+        if self._may_overrule(order, reading):
+            self._overrule(reading)
         if (raw := self._raw_to_write(order, reading)) is not None:
             await self._write(order, raw, reading)
         return None
@@ -111,12 +123,44 @@ class Control:
         reading = self.channel.reading
         if reading.overridden:
             return reading.overridden
-        if self._overwritten or now_s < self._resume_s:
+        if self._overwritten:
             return "our value was overwritten"
+        if now_s < self._resume_s:
+            return "it is back at the value found: its watchdog, a restart or another writer"
         current = self.channel.asked_s > self._handed_back_s
         if current and reading.slot is not None and self._ledger.holding(self.place) is None:
             return "a command at our own priority that is not on our record"
         return ""
+
+    def _yields(self, now_s: float) -> bool:
+        if self._overruling:
+            return self._overwritten or now_s < self._resume_s
+        return bool(self._other(now_s))
+
+    def _may_overrule(self, order: Order, reading: Reading) -> bool:
+        return (
+            order.tripped
+            and not self._overruling
+            and self._stands(order)
+            and bool(self._other(self._source.clock()))
+            and self._is_safer(
+                raw_for(order.setting, self._actuator, self.channel.point), reading.raw
+            )
+        )
+
+    def _overrule(self, reading: Reading) -> None:
+        """A trip outranks another writer, once. Their value becomes the one to hand back."""
+        value = round(self.channel.point.from_raw(reading.raw), 3)
+        _log.warning("trip_overrules_other_writer", key=self.channel.key, theirs=value)
+        if self._overwritten and (holding := self._ledger.holding(self.place)):
+            theirs = Claim(None, reading.slot) if reading.commandable else Claim(reading.raw)
+            self._claim(holding, theirs)
+        self._overruling, self._overwritten, self._resume_s = True, False, -math.inf
+
+    def _is_safer(self, raw: float, than: float) -> bool:
+        point = self.channel.point
+        change = (point.from_raw(raw) - point.from_raw(than)) * self._actuator.safe_direction
+        return change > 0 and abs(raw - than) > self._tolerance
 
     def _must_let_go(self, holding: Holding) -> bool:
         reading = self.channel.reading
@@ -126,7 +170,7 @@ class Control:
             # Taken under an older site file, whose idea of the point may differ.
             or (holding.point, holding.device) != (self.channel.point, self.channel.device)
             # Left under an override, our old value would surface when the override ends.
-            or (reading.commandable and bool(reading.overridden))
+            or (reading.commandable and bool(reading.overridden) and not self._overruling)
         )
 
     def _has_news(self, claim: Claim, reading: Reading) -> bool:
@@ -166,7 +210,8 @@ class Control:
             self._ledger.drop(self.place)
             self._overwritten = False
             if not adopting:
-                self._resume_s = self._source.clock() + self._hold_off_s
+                wait_s = math.inf if self._overruling else self._hold_off_s
+                self._resume_s = self._source.clock() + wait_s
                 self._hold_off_s = min(2 * self._hold_off_s, _LONGEST_HOLD_OFF_S)
         elif claim.is_ours(cell) and not self._overwritten:
             self._claim(holding, Claim(claim.found, cell))
@@ -178,10 +223,12 @@ class Control:
 
     def _read_back(self, holding: Holding, write: Write, reading: Reading, adopting: bool) -> None:
         claim, cell, point = holding.claim, reading.cell, self.channel.point
-        if cell is not None and abs(reading.raw - write.raw) <= self._tolerance:
+        # Under an override, only our slot can show the write.
+        shown = cell if reading.overridden else reading.raw
+        if cell is not None and shown is not None and abs(shown - write.raw) <= self._tolerance:
             self._claim(holding, Claim(claim.found, cell, claim.late))
             self._succeed()
-            _log.info("written", key=holding.key, value=round(point.from_raw(reading.raw), 3))
+            _log.info("written", key=holding.key, value=round(point.from_raw(shown), 3))
         elif self._source.clock() >= self._settle_until_s and not reading.overridden:
             ours = None if cell == claim.found else cell
             self._claim(holding, Claim(claim.found, ours, write.raw))
@@ -191,25 +238,31 @@ class Control:
             cause = self._error or ("ignored" if reading.raw == write.before else "clamped")
             self._fail(Holder.REFUSED, wanted, f"wrote {wanted:g} but read {got:g}: {cause}")
 
+    def _stands(self, order: Order) -> bool:
+        return (
+            not order.release
+            and self._actuator.enabled
+            and math.isfinite(order.setting)
+            and self._source.clock() <= order.expires_s
+            and self.place not in self._ledger.unreadable
+        )
+
     def _raw_to_write(self, order: Order, reading: Reading) -> float | None:
         now_s, holding = self._source.clock(), self._ledger.holding(self.place)
         if (
-            order.release
-            or not self._actuator.enabled
-            or not math.isfinite(order.setting)
-            or now_s > order.expires_s
-            or self._other(now_s)
-            or self.place in self._ledger.unreadable
+            not self._stands(order)
+            or self._yields(now_s)
             or (holding and self._must_let_go(holding))
         ):
             return None
-        point, direction = self.channel.point, self._actuator.safe_direction
+        point = self.channel.point
         raw = raw_for(order.setting, self._actuator, point)
         waiting = holding.claim.open_write if holding else None
         if waiting:
             # Only a move toward safety overtakes a write that has yet to read back.
-            safer = (point.from_raw(raw) - point.from_raw(waiting.raw)) * direction > 0
-            return raw if safer else None
+            return raw if self._is_safer(raw, waiting.raw) else None
+        if reading.overridden and not (reading.cell is None or self._is_safer(raw, reading.cell)):
+            return None
         if abs(raw - reading.raw) <= self._tolerance:
             return None
         allowed = self._backoff.allows(point.from_raw(raw), point.from_raw(reading.raw), now_s)
@@ -223,7 +276,7 @@ class Control:
             device=channel.device,
             point=channel.point,
             client=source.layout.site.bacnet,
-            claim=Claim(reading.cell),
+            claim=Claim(None if reading.commandable else reading.raw),
         )
         write = Write(reading.raw, raw, _DEVICE_ROUNDING / channel.point.per_count)
         self._claim(holding, holding.claim.writing(write))

@@ -5,6 +5,8 @@ import math
 from functools import partial
 from typing import Protocol
 
+import numpy as np
+
 from coldaisle.config.points import QueryPoint
 from coldaisle.drivers.field.control import Control, Order
 from coldaisle.drivers.field.heartbeat import Beat
@@ -84,10 +86,13 @@ class FieldWriter:
         if (approved.time_s, approved.sequence) <= self._latest:
             return
         self._latest = approved.time_s, approved.sequence
-        expires_s = approved.time_s + self._fresh_s
+        # Half a lease is also how long the gateway may stand still before it drops its decisions.
+        expires_s = approved.time_s + min(self._fresh_s, approved.lease_s / 2)
+        tripped = set(np.flatnonzero(approved.tripped).tolist())
         for control in self._controls:
             i = control.channel.index
-            control.order = Order(float(approved.setting[i]), bool(approved.release[i]), expires_s)
+            setting, release = float(approved.setting[i]), bool(approved.release[i])
+            control.accept(Order(setting, release, expires_s, i in tripped))
         for unit, beat in self._beats.items():
             beat.feed_until_s, beat.withdrawn = expires_s, not approved.heartbeat[unit]
         for job in self._jobs:

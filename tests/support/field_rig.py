@@ -90,7 +90,7 @@ class Rig:
     async def all_read(self):
         await until(lambda: Quality.MISSING not in [*self.sensors.quality, *self.actuators.quality])
 
-    def approval(self, setting=np.nan, release=False, heartbeat=False):
+    def approval(self, setting=np.nan, release=False, heartbeat=False, tripped=False):
         count, nothing = len(self.layout.actuators), np.zeros(0)
         self._sequence += 1
         return seal.Approved(
@@ -108,6 +108,7 @@ class Rig:
             setting_verdict=np.zeros(count, np.uint8),
             gpu_verdict=nothing.astype(np.uint8),
             events=(),
+            tripped=np.full(count, tripped),
         )
 
     async def drive(self, condition, setting=np.nan, **flags):

@@ -227,6 +227,54 @@ async def test_a_bms_that_restores_its_value_is_left_alone_for_longer_each_time(
             rig.skipped_s += 60
 
 
+@overwritable
+@pytest.mark.parametrize("again", [24.0, 23.0], ids=["the same value", "another"])
+async def test_each_trip_overrules_another_writer_once(place, start, again):
+    async with start() as rig:
+        await rig.take(22.0)
+        await place.operator_sets(24.0)
+        await until(lambda: rig.holder == Holder.OTHER)
+        await rig.drive(lambda: rig.holder == Holder.OURS, 18.0, tripped=True)
+        assert place.value == 18.0
+        await place.operator_sets(again)
+        await until(lambda: rig.holder == Holder.OTHER)
+        rig.skipped_s += 3 * 86400
+        await rig.insist(18.0, tripped=True)
+        await rig.insist(18.0)
+        assert (rig.holder, place.value) == (Holder.OTHER, again)
+        await rig.drive(lambda: place.value == 18.0, 18.0, tripped=True)
+        assert await rig.writer.release() == []
+        assert place.value == again
+
+
+async def test_a_trip_leaves_another_writers_safer_value(place, start):
+    async with start() as rig:
+        await rig.take(22.0)
+        await place.operator_sets(16.0)
+        await until(lambda: rig.holder == Holder.OTHER)
+        await rig.insist(18.0, tripped=True)
+        assert place.value == 16.0
+
+
+@only_slot
+async def test_in_a_trip_the_safe_value_waits_beneath_an_operator(place, start):
+    await place.operator_sets(24.0)
+    async with start() as rig:
+        await rig.drive(lambda: place.unit.slots(AV) == {8: 24.0, 12: 18.0}, 18.0, tripped=True)
+        await rig.insist(18.0, tripped=True)
+        assert (rig.holder, len(place.unit.writes)) == (Holder.OTHER, 1)
+        await rig.drive(lambda: place.unit.slots(AV) == {8: 24.0})
+
+
+@only_slot
+async def test_a_trip_takes_our_priority_from_a_stranger_and_hand_back_empties_it(place, start):
+    await place.unit.command(AV, 24.0, 12)
+    async with start() as rig:
+        await rig.drive(lambda: rig.holder == Holder.OURS, 18.0, tripped=True)
+        assert await rig.writer.release() == []
+        assert place.unit.slots(AV) == {}
+
+
 @only_slot
 async def test_no_old_value_of_ours_surfaces_when_an_override_ends(place, start):
     async with start() as rig:
