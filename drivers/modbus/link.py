@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import termios
+import time
 
 from pymodbus import FramerType, ModbusException
 from pymodbus.client import AsyncModbusSerialClient, AsyncModbusTcpClient, ModbusBaseClient
@@ -13,6 +14,8 @@ from pymodbus.pdu import DecodePDU, ExceptionResponse, ModbusPDU
 from coldaisle.config.points import ModbusDevice
 from coldaisle.drivers.wire import NoAnswerError, RefusedError, Turns
 
+_LATEST_TIMEOUTS = 5
+"""An RTU reply is known for a late one if it comes within this many time-outs."""
 _MALFORMED = 0
 _NO_ANSWER = {
     _MALFORMED: "a malformed reply",
@@ -46,8 +49,9 @@ class Link:
         self._client: ModbusBaseClient | None = None
         self._turns = Turns(1)
         self._fresh = True
-        self._owing: set[int] = set()
-        """RTU units that may still send the reply to an earlier request."""
+        self._owing: dict[int, float] = {}
+        """RTU units that may still send the reply to an earlier request, and since when."""
+        self._heard_s = 0.0
 
     async def ask(self, device: ModbusDevice, request: ModbusPDU) -> ModbusPDU:
         request.dev_id = unit = device.unit_id
@@ -58,11 +62,11 @@ class Link:
             if owed and request.function_code <= 4:
                 # An RTU reply does not say which read it answers, and taking a late one would
                 # shift every later read by one. Let the line fall quiet, then ask again.
-                await asyncio.sleep(device.timeout_s)
+                await self._fall_quiet(device)
                 reply = await self._exchange(device, request)
                 owed = False
             if not owed:
-                self._owing.discard(unit)
+                self._owing.pop(unit, None)
             if reply.isError() and reply.exception_code in _NO_ANSWER:
                 raise NoAnswerError(_NO_ANSWER[reply.exception_code])
         if reply.isError():
@@ -73,12 +77,28 @@ class Link:
     def distrust(self, device: ModbusDevice) -> None:
         """The reply to this unit's latest request may be still to come."""
         if device.protocol != "modbus-tcp":
-            self._owing.add(device.unit_id)
+            self._owing.setdefault(device.unit_id, time.monotonic())
 
     def close(self) -> None:
         if self._client is not None:
             self._client.close()
             self._client = None
+
+    async def _fall_quiet(self, device: ModbusDevice) -> None:
+        """The reply just taken may be the oldest one owed, and the next may be as slow."""
+        now_s, latest_s = time.monotonic(), _LATEST_TIMEOUTS * device.timeout_s
+        quiet_s = min(now_s - self._owing[device.unit_id] + device.timeout_s, latest_s)
+        while (wait_s := self._heard_s + quiet_s - time.monotonic()) > 0:
+            if self._heard_s > now_s + latest_s:
+                raise NoAnswerError(
+                    f"late replies keep coming: raise timeout_s ({device.endpoint})"
+                )
+            await asyncio.sleep(wait_s)
+
+    def _hear(self, sending: bool, packet: bytes) -> bytes:
+        if not sending:
+            self._heard_s = time.monotonic()
+        return packet
 
     async def _exchange(self, device: ModbusDevice, request: ModbusPDU) -> ModbusPDU:
         client = await self._connected(device)
@@ -104,6 +124,7 @@ class Link:
             return self._client
         self.close()
         self._client = client = _client_for(device)
+        client.ctx.trace_packet = self._hear
         client.ctx.framer.decoder = _Decoder(is_server=False)
         try:
             connected = await client.connect()
