@@ -54,6 +54,7 @@ def check(
         print(f"{path} is valid ({', '.join(f'{name}: {n}' for name, n in counts.items())})")
         if probe:
             _print_table(results)
+            print(f"{len(results) - bad} of {len(results)} are good. Values are in °C, W or %.")
     if bad:
         raise RunError(f"{bad} of {len(results)} readings are bad")
 
@@ -75,7 +76,7 @@ def _print_table(results: "list[ProbeResult]") -> None:
 
     headings = ("Key", "Raw", "Value", "Verdict", "Note")
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
-    for result in results:
+    for result in sorted(results, key=lambda result: not result.ok):  # Bad ones stay in sight.
         value = "" if result.value is None else f"{result.value:.6g}"
         verdict = Text("ok", "green") if result.ok else Text("BAD", "bold red")
         table.add_row(Text(result.key), Text(result.raw), value, verdict, Text(result.note))
