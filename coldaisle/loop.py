@@ -1,11 +1,12 @@
 """The one step from readings to approved writes. It does no I/O and reads no clock."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from coldaisle.config.arrays import spread
 from coldaisle.config.layout import Layout
 from coldaisle.controller.plan import Plan, PlanRequest
 from coldaisle.controller.policy import Bounds, Controller, ControllerState
+from coldaisle.controller.step_test import StepTest, StepTestState
 from coldaisle.models.commands import Event, Orders, Proposal
 from coldaisle.models.estimator import Estimator, EstimatorState
 from coldaisle.models.snapshot import Snapshot
@@ -36,6 +37,7 @@ class LoopState:
     estimator: EstimatorState
     controller: ControllerState
     interlock: InterlockState
+    step_test: StepTestState = field(default_factory=StepTestState)
 
 
 class Loop:
@@ -45,18 +47,24 @@ class Loop:
         self.estimator = Estimator(layout)
         self.controller = Controller(layout)
         self.interlock = Interlock(layout)
+        self.step_test = StepTest(layout)
 
     @property
     def state(self) -> LoopState:
         """All that the loop remembers: with the same inputs, it gives the same decisions."""
         return LoopState(
-            self.screen.state, self.estimator.state, self.controller.state, self.interlock.state
+            self.screen.state,
+            self.estimator.state,
+            self.controller.state,
+            self.interlock.state,
+            self.step_test.state,
         )
 
     @state.setter
     def state(self, state: LoopState) -> None:
         self.screen.state, self.estimator.state = state.screen, state.estimator
         self.controller.state, self.interlock.state = state.controller, state.interlock
+        self.step_test.state = state.step_test
 
     def step(
         self, snapshot: Snapshot, plan: Plan | None = None, orders: Orders = _NO_ORDERS
@@ -70,6 +78,8 @@ class Loop:
             self.interlock.cooling_limit_w(screened, orders),
         )
         proposal, request, events = self.controller.step(screened, thermal, bounds, plan)
+        proposal, tested = self.step_test.step(screened, thermal, proposal)
         approved = self.interlock.review(screened, proposal, orders)
-        events = (*thermal.events, *events, *approved.events)
+        tested += self.step_test.watch(approved.events, bool(self.interlock.trips))
+        events = (*thermal.events, *events, *approved.events, *tested)
         return Decision(screened, thermal, proposal, approved, request, events)

@@ -1,5 +1,7 @@
 """The loop with its planner in line, so that a simulation or a replay repeats exactly."""
 
+from coldaisle.calibration.model import Model
+from coldaisle.calibration.use import report_strangers, seed
 from coldaisle.config.layout import Layout
 from coldaisle.controller.plan import Plan
 from coldaisle.controller.planner import Planner
@@ -10,8 +12,11 @@ from coldaisle.models.snapshot import Snapshot
 class OfflineLoop:
     """Each plan reaches the loop one step after it was asked for, however long it took."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, model: Model | None = None) -> None:
+        """`model` seeds the learners. Its tables belong in the layout's site: see `overlay`."""
         self.loop = Loop(layout)
+        report_strangers(self.loop, model)
+        seed(self.loop, model)
         self.plan: Plan | None = None
         """The plan that the next step will be given, if any."""
         self._planner = Planner(layout)

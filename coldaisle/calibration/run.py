@@ -1,0 +1,150 @@
+"""A whole calibration: every fit that the logs allow, and the model made of those worth keeping."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from coldaisle.calibration.benchmark import fit_benchmark, is_benchmark
+from coldaisle.calibration.fit import Fit
+from coldaisle.calibration.heat import Heat
+from coldaisle.calibration.model import EVERY, GpuPath, Model
+from coldaisle.calibration.room import Rooms
+from coldaisle.calibration.sources import Recording, from_journal, from_logs
+from coldaisle.calibration.work import BusyPower, Serving
+from coldaisle.config.errors import InputError
+from coldaisle.config.priors import PoolModel
+from coldaisle.config.site import Site
+from coldaisle.drivers.logs import LogOptions, open_logs
+from coldaisle.journal.store import is_journal
+
+Progress = Callable[[float], None]
+
+_ROOM = "--map a setpoint, supply, return, budget_power (the IT power) and cooling_power"
+_ABSENT = {
+    "thermal path": "no GPU log was given: log temperature.gpu and power.draw",
+    "power by clock": "no GPU log was given: log clocks.sm, power.draw and utilization.gpu",
+    "supply lag": f"no facility series has a role in a room: {_ROOM}",
+    "latency": "these logs hold no serving counters: give a journal, or a benchmark table",
+}
+_PART_OF = {"supply lag": "room and cooling power"}
+
+
+@dataclass(frozen=True)
+class Request:
+    paths: Sequence[Path]
+    options: LogOptions = field(default_factory=LogOptions)
+    site: Site | None = None
+    where: Sequence[str] = ()
+    """COLUMN=VALUE, to choose a benchmark table's rows."""
+    pool: str | None = None
+    """The pool that the benchmark table describes."""
+
+
+@dataclass
+class Calibration:
+    fits: list[Fit] = field(default_factory=list)
+    gpus: dict[str, GpuPath] = field(default_factory=dict)
+    card_w: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def model(self) -> Model:
+        """Where two kept fits give one figure, the first wins."""
+        tables: dict[str, dict[str, dict[str, float]]] = {}
+        for fit in (fit for fit in self.fits if fit.kept):
+            table = tables.setdefault(fit.table, {}).setdefault(fit.subject, {})
+            for key, estimate in fit.figures.items():
+                table.setdefault(key, float(f"{estimate.value:.4g}"))
+        card_w = {n: w for n, w in self.card_w.items() if n in tables.get("gpu_types", {})}
+        return Model.model_validate({**tables, "gpus": self.gpus, "card_w": card_w})
+
+    @property
+    def not_attempted(self) -> dict[str, str]:
+        tried = {fit.part for fit in self.fits}
+        return {_PART_OF.get(part, part): why for part, why in _ABSENT.items() if part not in tried}
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "fits": [asdict(fit) | {"kept": fit.kept} for fit in self.fits],
+            "gpus": len(self.gpus),
+            "not_attempted": self.not_attempted,
+            "notes": self.notes,
+        }
+
+
+def calibrate(request: Request, progress: Progress = lambda _: None) -> Calibration:
+    """Raises InputError."""
+    result, site = Calibration(), request.site
+    journals = [path for path in request.paths if _is_journal(path)]
+    tables = [path for path in request.paths if path not in journals and is_benchmark(path)]
+    logs = [path for path in request.paths if path not in (*journals, *tables)]
+    if len(tables) > 1:
+        raise InputError(f"{tables[1]}: give one benchmark table at a time")
+    if not tables and (request.where or request.pool):
+        raise InputError("--where and --pool apply to a benchmark table, and none was given")
+    if journals and (logs or len(journals) > 1 or request.options != LogOptions()):
+        raise InputError("a journal holds its own site and times: give no other log or log flag")
+
+    recording = from_journal(journals[0]) if journals else None
+    if recording:
+        if site:
+            result.notes.append("a journal holds its own site, so --config is not used")
+        site = recording.layout.site
+    benchmarks = _benchmark(tables[0], request, site) if tables else []
+    if recording:
+        _fit(recording, True, result, progress)
+    if logs:
+        with open_logs(logs, request.options) as opened:
+            if skipped := opened.description.skipped:
+                result.notes.append(f"{skipped:,} rows were skipped: `coldaisle replay` says why")
+            result.notes += (f"{f.path}: {n}" for f in opened.description.files for n in f.notes)
+            for recording in from_logs(opened, site):
+                _fit(recording, site is not None, result, progress)
+    result.fits += benchmarks
+    return result
+
+
+def _is_journal(path: Path) -> bool:
+    try:
+        return path.is_file() and is_journal(path)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def _benchmark(path: Path, request: Request, site: Site | None) -> list[Fit]:
+    pools = site.pools if site else {}
+    name = request.pool or (next(iter(pools)) if len(pools) == 1 else EVERY)
+    if site and name not in pools:
+        raise InputError(f"--pool: name one of the site's pools ({', '.join(pools) or 'none'})")
+    prior = pools[name].model if site else PoolModel()
+    return fit_benchmark(path, request.options, request.where, name, prior)
+
+
+def _fit(recording: Recording, sited: bool, result: Calibration, progress: Progress) -> None:
+    layout = recording.layout
+    heat = Heat(layout, recording.steps) if layout.gpu_count else None
+    power = BusyPower(layout, recording.steps) if layout.gpu_count else None
+    rooms = Rooms(layout, sited) if layout.units else None
+    # A log of GPUs holds no serving counters, whatever its site file lists.
+    serving = Serving(layout) if layout.instances else None
+    counted = False
+    parts = [part for part in (heat, power, rooms, serving) if part]
+    for step, snapshot in enumerate(recording.snapshots()):
+        for part in parts:
+            part.add(snapshot)
+        counted = counted or bool((snapshot.serving.running >= 0).any())
+        progress(step / recording.steps)
+
+    served = list(serving.fits()) if serving and counted else []
+    if heat and power:
+        fits = heat.fits()
+        result.gpus |= heat.paths([fit.subject for fit in fits if fit.kept])
+        result.fits += fits
+        result.fits += power.fits({fit.subject for fit in served if fit.table == "gpu_types"})
+    result.fits += (*served, *(rooms.fits() if rooms else ()))
+    result.notes += recording.notes
+    if any(part and part.rows.overflowed for part in (rooms, serving)):
+        result.notes.append("the log is long: rooms and latency were fitted to its latest part")
+    if not sited:
+        result.card_w |= {name: gpu.max_power_w for name, gpu in layout.site.gpu_types.items()}
