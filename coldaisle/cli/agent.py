@@ -8,7 +8,6 @@ import typer
 from coldaisle.cli.address import parse_listen
 from coldaisle.cli.run import JsonLogs
 from coldaisle.config.errors import InputError
-from coldaisle.config.loopback import is_loopback
 from coldaisle.safety.guard import DEFAULT_MARGIN_K
 
 
@@ -47,7 +46,7 @@ def agent(
     import asyncio
 
     from coldaisle.drivers.agents import service
-    from coldaisle.drivers.agents.tls import tls_context
+    from coldaisle.drivers.agents.tls import server_tls
     from coldaisle.logs import configure_logging
     from coldaisle.notify import notify
 
@@ -55,15 +54,6 @@ def agent(
     if release:
         asyncio.run(service.release(backend, state_dir, force))
         return
-    tls = None
-    if ca_file and cert_file and key_file:
-        tls = tls_context(ca_file, cert_file, key_file, server=True)
-    elif ca_file or cert_file or key_file:
-        raise InputError("--ca-file, --cert-file and --key-file go together")
-    elif not is_loopback(host):
-        raise InputError(
-            f"--listen: {host} is not loopback, so it needs --ca-file, --cert-file and "
-            "--key-file; `coldaisle certs` makes them"
-        )
+    tls = server_tls(host, ca_file, cert_file, key_file)
     writes_to = state_dir if active else None
     asyncio.run(service.serve(backend, writes_to, guard_k, (host, port), tls, notify))

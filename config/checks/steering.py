@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from coldaisle.config.checks.rules import Mistake, Mistakes, given, is_web_url, refers
 from coldaisle.config.compute import Pool
 from coldaisle.config.draft import is_valid
+from coldaisle.config.instances import short_name
 from coldaisle.config.loopback import is_loopback
 from coldaisle.config.names import expand_names
 from coldaisle.config.site import Site
@@ -29,16 +30,7 @@ def steering_mistakes(site: Site) -> Mistakes:
         yield from refers(f"{key}.router", pool.router, "routers", site.routers)
         if not is_valid(pool):
             continue
-        if pool.router is None:
-            for lever in ("variants", "live_cap"):
-                if getattr(pool, lever):
-                    yield Mistake(f"{key}.router", f"is required with {lever}")
-        if pool.live_cap and pool.peak_concurrency is None:
-            message = "is required with live_cap: an engine's cap never expires, so none is lower"
-            yield Mistake(f"{key}.peak_concurrency", message)
-        names = [USUAL, *(variant.name for variant in pool.variants)]
-        if len(set(names)) < len(names):
-            yield Mistake(f"{key}.variants", f"each needs a name of its own, and not {USUAL!r}")
+        yield from _levers(key, pool)
         behind = routers.get(pool.router or "", Router())
         if behind.socket or behind.keeper:
             yield from _switching(key, pool)
@@ -69,13 +61,24 @@ def _router(site: Site, key: str, router: Router) -> Mistakes:
         yield Mistake(f"{key}.keeper", "a keeper off loopback must be reached over https")
 
 
+def _levers(key: str, pool: Pool) -> Mistakes:
+    if pool.router is None:
+        for lever in ("variants", "live_cap"):
+            if getattr(pool, lever):
+                yield Mistake(f"{key}.router", f"is required with {lever}")
+    if pool.live_cap and pool.peak_concurrency is None:
+        message = "is required with live_cap: an engine's cap never expires, so none is lower"
+        yield Mistake(f"{key}.peak_concurrency", message)
+    names = [USUAL, *(variant.name for variant in pool.variants)]
+    if len(set(names)) < len(names):
+        yield Mistake(f"{key}.variants", f"each needs a name of its own, and not {USUAL!r}")
+
+
 def _switching(key: str, pool: Pool) -> Mistakes:
     offsets = [0, *(variant.port_offset for variant in pool.variants)]
     if pool.switch_command:
         if not any("{variant}" in word for word in pool.switch_command):
-            message = (
-                'should be a list such as ["/opt/switch", "{name}", "{variant}"]'
-            )
+            message = 'should be a list such as ["/opt/switch", "{name}", "{variant}"]'
             yield Mistake(f"{key}.switch_command", message)
     elif len(set(offsets)) < len(offsets):
         message = "each needs a port_offset of its own for vLLM's sleep, or give switch_command"
@@ -109,5 +112,12 @@ def _servers(site: Site, name: str, pool: Pool) -> list[tuple[str, str]]:
                     (f"{server}/{i}", router_server(pool.router_server, server, i, count))
                     for server in expand_names(group.names)
                     for i in range(count)
+                ]
+    for listed in site.instances:
+        if is_valid(listed) and listed.pool == name:
+            with suppress(ValueError):
+                found += [
+                    (instance, router_server(pool.router_server, short_name(instance), 0, 1))
+                    for instance, _ in listed.each()
                 ]
     return found

@@ -2,7 +2,7 @@
 
 import asyncio
 import ssl
-from typing import Self
+from typing import Self, TypeVar
 
 import aiohttp
 import msgspec
@@ -23,8 +23,9 @@ from coldaisle.drivers.agents.tls import tls_context
 from coldaisle.drivers.polling import ScrapeError, read_at_most
 from coldaisle.safety.lease import Refused
 
-_REPORT = msgspec.json.Decoder(Report)
 _JSON = {"Content-Type": "application/json"}
+
+_T = TypeVar("_T")
 
 
 class AgentError(Exception):
@@ -56,6 +57,9 @@ class AgentClient:
             await session.close()
 
     def remote(self, url: str) -> "RemoteAgent":
+        return RemoteAgent(self, self.base_url(url))
+
+    def base_url(self, url: str) -> URL:
         """Raises InputError for a URL that would not be safe to use."""
         try:
             base = URL(url)
@@ -70,13 +74,15 @@ class AgentClient:
             if not (access.ca_file and access.cert_file and access.key_file):
                 raise InputError(f"{url} needs ca_file, cert_file and key_file (coldaisle certs)")
             self._tls = tls_context(access.ca_file, access.cert_file, access.key_file, server=False)
-        return RemoteAgent(self, base)
+        return base
 
-    async def call(self, url: URL, command: Command | None = None) -> Report:
+    async def call(
+        self, url: URL, command: msgspec.Struct | None, reply: type[_T], max_bytes: int
+    ) -> _T:
         """Raises AgentError or Refused."""
         try:
             async with asyncio.timeout(self._access.timeout_s):
-                status, body = await self._exchange(url, command)
+                status, body = await self._exchange(url, command, max_bytes)
         except TimeoutError:
             raise AgentError(f"no answer within {self._access.timeout_s:g} s") from None
         except ScrapeError as error:
@@ -85,12 +91,14 @@ class AgentClient:
             raise AgentError(_explain(error, url)) from None
         try:
             if status == 200:
-                return _REPORT.decode(body)
+                return msgspec.json.decode(body, type=reply)
             raise Refused(msgspec.json.decode(body, type=Refusal).error[:200])
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise AgentError(f"not a version 1 agent's reply (HTTP {status}): {error}") from None
 
-    async def _exchange(self, url: URL, command: Command | None) -> tuple[int, bytes]:
+    async def _exchange(
+        self, url: URL, command: msgspec.Struct | None, max_bytes: int
+    ) -> tuple[int, bytes]:
         if self._session is None:
             raise AgentError("the gateway's connections are closed")
         async with self._session.request(
@@ -101,7 +109,7 @@ class AgentClient:
             ssl=self._tls or True,
             allow_redirects=False,
         ) as response:
-            return response.status, await read_at_most(response, MAX_REPORT_BYTES)
+            return response.status, await read_at_most(response, max_bytes)
 
 
 class RemoteAgent:
@@ -113,10 +121,10 @@ class RemoteAgent:
         self._command_url = base / COMMAND_PATH[1:]
 
     async def report(self) -> Report:
-        return await self._client.call(self._report_url)
+        return await self._client.call(self._report_url, None, Report, MAX_REPORT_BYTES)
 
     async def command(self, command: Command) -> Report:
-        return await self._client.call(self._command_url, command)
+        return await self._client.call(self._command_url, command, Report, MAX_REPORT_BYTES)
 
 
 def _explain(error: Exception, url: URL) -> str:

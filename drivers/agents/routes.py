@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from typing import Protocol, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -14,11 +15,21 @@ from coldaisle.drivers.agents.protocol import (
     REPORT_PATH,
     Command,
     Refusal,
-    Report,
 )
 from coldaisle.safety.lease import Refused
 
 _BODY_WITHIN_S = 5.0
+
+_C_contra = TypeVar("_C_contra", contravariant=True)
+_C = TypeVar("_C")
+
+
+class Lessor(Protocol[_C_contra]):
+    """An agent or a keeper."""
+
+    async def report(self) -> msgspec.Struct: ...
+
+    async def command(self, command: _C_contra) -> msgspec.Struct: ...
 
 
 def agent_app(agents: Agent | Mapping[str, Agent]) -> web.Application:
@@ -29,15 +40,19 @@ def agent_app(agents: Agent | Mapping[str, Agent]) -> web.Application:
         agent = named.get(request.match_info.get("name", ""))
         if agent is None:
             return _reply(Refusal("no such agent"), 404)
-        if _from_a_web_page(request):
-            return _reply(Refusal("only a gateway may call this agent"), 403)
-        if request.method == "POST":
-            return await _command(agent, request)
-        return _reply(await agent.report())
+        return await answer(agent, Command, request)
 
     app = web.Application(client_max_size=MAX_COMMAND_BYTES)
     app.add_routes([web.get(prefix + REPORT_PATH, handle), web.post(prefix + COMMAND_PATH, handle)])
     return app
+
+
+async def answer(lessor: Lessor[_C], command_type: type[_C], request: web.Request) -> web.Response:
+    if _from_a_web_page(request):
+        return _reply(Refusal("only a gateway may call this agent"), 403)
+    if request.method == "POST":
+        return await _command(lessor, command_type, request)
+    return _reply(await lessor.report())
 
 
 def _from_a_web_page(request: web.Request) -> bool:
@@ -50,23 +65,25 @@ def _from_a_web_page(request: web.Request) -> bool:
         return True
 
 
-async def _command(agent: Agent, request: web.Request) -> web.Response:
+async def _command(
+    lessor: Lessor[_C], command_type: type[_C], request: web.Request
+) -> web.Response:
     if request.content_type != "application/json" or "Content-Encoding" in request.headers:
         return _reply(Refusal("a command must be plain application/json"), 415)
     try:
         async with asyncio.timeout(_BODY_WITHIN_S):
-            command = msgspec.json.decode(await request.read(), type=Command)
+            command = msgspec.json.decode(await request.read(), type=command_type)
     except TimeoutError:
         return _reply(Refusal("the command came too slowly"), 408)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         return _reply(Refusal(f"not a version 1 command: {error}"), 400)
     try:
-        return _reply(await agent.command(command))
+        return _reply(await lessor.command(command))
     except Refused as error:
         return _reply(Refusal(str(error)), 409)
 
 
-def _reply(body: Report | Refusal, status: int = 200) -> web.Response:
+def _reply(body: msgspec.Struct, status: int = 200) -> web.Response:
     return web.Response(
         body=msgspec.json.encode(body), status=status, content_type="application/json"
     )

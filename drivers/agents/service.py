@@ -47,16 +47,13 @@ async def serve(
     notify: Callable[[str], None],
 ) -> None:
     """Until SIGTERM or SIGINT, and then hand back. Read-only without a state directory."""
-    stop = asyncio.Event()
-    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    for number in [signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])]:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_on_signals()
     async with _agent(backend_name, state_dir, guard_k) as agent:
         runner = web.AppRunner(agent_app(agent), access_log=None, shutdown_timeout=1.0)
         await runner.setup()
         try:
             await agent.step()
-            await _listen(runner, address, tls)
+            await listen(runner, address, tls)
             await _announce(agent, runner.addresses[0][1])
             notify("READY=1")
             async with asyncio.TaskGroup() as tasks:
@@ -80,7 +77,15 @@ async def release(backend_name: str, state_dir: Path, force: bool) -> None:
         _conclude(await agent.hand_back(force))
 
 
-async def _listen(
+def stop_on_signals() -> asyncio.Event:
+    stop = asyncio.Event()
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    for number in [signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])]:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def listen(
     runner: web.AppRunner, address: tuple[str, int], tls: ssl.SSLContext | None
 ) -> None:
     try:

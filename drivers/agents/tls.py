@@ -4,6 +4,7 @@ import ssl
 from pathlib import Path
 
 from coldaisle.config.errors import InputError
+from coldaisle.config.loopback import is_loopback
 
 
 def tls_context(ca_file: Path, cert_file: Path, key_file: Path, *, server: bool) -> ssl.SSLContext:
@@ -24,3 +25,19 @@ def tls_context(ca_file: Path, cert_file: Path, key_file: Path, *, server: bool)
             f"(they must be a pair, in PEM, with no password): {error.strerror}"
         ) from None
     return context
+
+
+def server_tls(
+    host: str, ca_file: Path | None, cert_file: Path | None, key_file: Path | None
+) -> ssl.SSLContext | None:
+    """For an agent's or a keeper's options. Only loopback may go without."""
+    if ca_file and cert_file and key_file:
+        return tls_context(ca_file, cert_file, key_file, server=True)
+    if ca_file or cert_file or key_file:
+        raise InputError("--ca-file, --cert-file and --key-file go together")
+    if not is_loopback(host):
+        raise InputError(
+            f"--listen: {host} is not loopback, so it needs --ca-file, --cert-file and "
+            "--key-file; `coldaisle certs` makes them"
+        )
+    return None

@@ -1,0 +1,56 @@
+"""`coldaisle keeper`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coldaisle.cli.address import parse_listen
+from coldaisle.cli.run import JsonLogs
+from coldaisle.config.errors import InputError
+
+
+def keeper(
+    socket: Annotated[
+        str, typer.Option(metavar="PATH", help="HAProxy's runtime API, at `level admin`.")
+    ] = "/run/haproxy/admin.sock",
+    active: Annotated[bool, typer.Option("--active", help="Set weights and limits.")] = False,
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Off loopback it needs the three TLS files.")
+    ] = "127.0.0.1:9478",
+    state_dir: Annotated[Path, typer.Option(help="Where what was found is kept.")] = Path(
+        "/var/lib/coldaisle-keeper"
+    ),
+    ca_file: Annotated[Path | None, typer.Option(help="ca.crt from `coldaisle certs`.")] = None,
+    cert_file: Annotated[Path | None, typer.Option(help="This host's certificate.")] = None,
+    key_file: Annotated[Path | None, typer.Option(help="This host's private key.")] = None,
+    release: Annotated[
+        bool, typer.Option("--release", help="Hand back what a crashed keeper left, and exit.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="With --release: even servers that are on a variant.")
+    ] = False,
+    json_logs: JsonLogs = False,
+) -> None:
+    """Beside HAProxy: undo a gateway's weights and limits when it goes quiet."""
+    import asyncio
+
+    from coldaisle.config.steering import socket_address
+    from coldaisle.drivers.agents.tls import server_tls
+    from coldaisle.drivers.routing import service
+    from coldaisle.logs import configure_logging
+    from coldaisle.notify import notify
+
+    if force and not release:
+        raise InputError("--force goes with --release")
+    try:
+        socket_address(socket)
+    except ValueError as error:
+        raise InputError(f"--socket: {error}") from None
+    host, port = parse_listen(listen)
+    configure_logging(json_logs)
+    if release:
+        asyncio.run(service.release(socket, state_dir, force))
+    else:
+        tls = server_tls(host, ca_file, cert_file, key_file)
+        asyncio.run(service.serve(socket, state_dir if active else None, (host, port), tls, notify))

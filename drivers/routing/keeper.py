@@ -1,0 +1,264 @@
+"""The keeper: it reads one HAProxy, and holds it at what the leases and pins say.
+
+It runs beside HAProxy as `coldaisle keeper` or, for a plain `socket`, inside the gateway.
+"""
+
+import asyncio
+import math
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import msgspec
+import structlog
+
+from coldaisle.drivers.faults import Faults
+from coldaisle.drivers.routing.custody import Custody, Setting
+from coldaisle.drivers.routing.entries import keep, recall
+from coldaisle.drivers.routing.haproxy import HaProxy, ServerRow, Table, backend_of
+from coldaisle.drivers.routing.protocol import (
+    BackendStatus,
+    Command,
+    Pin,
+    Report,
+    ServerStatus,
+    Terms,
+)
+from coldaisle.drivers.wire import RefusedError, WireError
+from coldaisle.safety.lease import Refused, Tenancy, admit
+from coldaisle.safety.record import Record
+
+HELD = "haproxy:"
+_PERIOD_S = 0.5
+
+_log = structlog.get_logger()
+
+
+class _Entry(msgspec.Struct):
+    version: Literal[1]
+    process: str
+    servers: dict[str, Custody]
+    pins: dict[str, Pin]
+
+
+class _Move(NamedTuple):
+    server: str
+    setting: Setting
+    before: int
+    value: int
+
+    @property
+    def lowers(self) -> bool:
+        if self.setting == "maxconn":
+            return (self.value or math.inf) < (self.before or math.inf)
+        return self.setting == "weight" and self.value < self.before
+
+
+class Keeper:
+    """Read-only until `activate`."""
+
+    def __init__(self, socket: str) -> None:
+        self._haproxy = HaProxy(socket)
+        self._record: Record | None = None
+        self._tenancy = Tenancy(secrets.token_hex(8))
+        self._leases: dict[str, Terms] = {}
+        self._leases_end_s = self._still_until_s = -math.inf
+        self._pins: dict[str, Pin] = {}
+        self._custodies: dict[str, Custody] = {}
+        self._refusals: dict[str, str] = {}
+        self._table = Table("", "admin", {}, {})
+        self._read_s = time.monotonic()
+        self._fault, self._disk_fault = "HAProxy has not been read yet", ""
+        self._faults = Faults("keeper_fault")
+        self._stepping = asyncio.Lock()
+
+    def activate(self, record: Record, resume_s: float = 0.0) -> None:
+        """Starts writing. What the record shows is undone, unless a command comes in `resume_s`."""
+        self._record, self._still_until_s = record, time.monotonic() + resume_s
+        if entry := recall(record, HELD, _Entry).get(self._haproxy.socket):
+            self._custodies, self._pins = entry.servers, entry.pins
+            self._table = replace(self._table, process=entry.process)
+
+    async def deactivate(self) -> None:
+        async with self._stepping:
+            self._record = None
+
+    async def run(self, on_step: Callable[[], None] = lambda: None) -> None:
+        """Steps until cancelled."""
+        while True:
+            await self.step()
+            on_step()
+            await asyncio.sleep(_PERIOD_S)
+
+    async def report(self) -> Report:
+        now_s, table, tenancy = time.monotonic(), self._table, self._tenancy
+        level = f"{self._haproxy.socket} is at level {table.level}, and needs `level admin`"
+        return Report(
+            version=1,
+            session=tenancy.session,
+            clock_s=now_s,
+            active=self._record is not None,
+            tenant=tenancy.gateway if now_s < tenancy.until_s else "",
+            epochs={gateway: epoch for gateway, (epoch, _) in tenancy.newest.items()},
+            age_s=now_s - self._read_s,
+            fault=self._fault,
+            unwritable=self._disk_fault if table.level == "admin" else level,
+            servers={name: self._status(name, row) for name, row in table.servers.items()},
+            backends={
+                name: BackendStatus(row.algorithm, row.queued, row.queue_s)
+                for name, row in table.backends.items()
+            },
+            outstanding=sorted(self._held().keys() - self._pins.keys()),
+        )
+
+    async def command(self, command: Command) -> Report:
+        """Carries a command out, and reports what was read back. Raises Refused."""
+        async with self._stepping:
+            if self._record is None:
+                raise Refused("the keeper is read-only: start it with --active")
+            if time.monotonic() > command.due_s:
+                raise Refused("the command came too late")
+            claim, before = command.claim, self._tenancy
+            self._tenancy = admit(before, claim, time.monotonic())
+            if before.newest.get(claim.gateway, (None,))[0] != claim.epoch:
+                self._custodies = {name: c.afresh() for name, c in self._custodies.items()}
+            pins = (self._pins | command.pins).items()
+            self._pins = {name: pin for name, pin in pins if pin != Pin()}
+            if command.release:
+                self._tenancy = replace(self._tenancy, until_s=-math.inf)
+                self._leases, self._still_until_s = {}, -math.inf
+            elif command.leases is not None:
+                self._leases, self._still_until_s = command.leases, -math.inf
+                self._leases_end_s = claim.read_at_s + claim.lease_s
+            await self._step()
+            return await self.report()
+
+    async def hand_back(self, force: bool = False) -> Report:
+        """Ends every lease, and writes no more. Only `force` also undoes the pins."""
+        async with self._stepping:
+            self._leases, self._pins = {}, {} if force else self._pins
+            await self._step()
+            self._record = None
+        return await self.report()
+
+    async def step(self) -> None:
+        async with self._stepping:
+            await self._step()
+
+    async def _step(self) -> None:
+        if self._leases and time.monotonic() >= self._leases_end_s:
+            _log.warning("router_lease_ended", socket=self._haproxy.socket)
+            self._leases = {}
+        try:
+            await self._read()
+            if self._record is not None and time.monotonic() >= self._still_until_s:
+                await self._settle(self._record)
+            self._fault = ""
+        except WireError as error:
+            self._fault = str(error)
+        self._faults.report(self._haproxy.socket, self._fault or self._disk_fault or None)
+
+    async def _read(self) -> None:
+        asked_s = time.monotonic()
+        table = await self._haproxy.read()
+        reloaded = table.process != self._table.process
+        if reloaded and self._table.process:
+            _log.info("haproxy_reloaded", socket=self._haproxy.socket)
+        known = self._custodies
+        self._custodies = {
+            name: known[name].seen(row, reloaded) if name in known else Custody.of(row)
+            for name, row in table.servers.items()
+        }
+        self._table, self._read_s = table, asked_s
+
+    async def _settle(self, record: Record) -> None:
+        moves, held, refusals = self._moves(), self._held(), {}
+        for move in moves:
+            custody = held.get(move.server, self._custodies[move.server])
+            cell = getattr(custody, move.setting).writing(move.before, move.value)
+            held[move.server] = msgspec.structs.replace(custody, **{move.setting: cell})
+        if not await self._save(record, held):
+            # What was found is on disk already, so that much can still be written.
+            moves = [move for move in moves if move.value == self._found(move)]
+        if moves:
+            self._custodies |= held
+            refusals = await self._write(moves)
+            process = self._table.process
+            await self._read()
+            for move in moves if process == self._table.process else ():
+                row = self._table.servers.get(move.server)
+                if row and getattr(row, move.setting) != move.value:
+                    refusals.setdefault(move.server, f"its {move.setting} did not read back")
+            if not self._disk_fault:
+                await self._save(record, self._held())
+        self._refusals = refusals
+
+    def _moves(self) -> list[_Move]:
+        """Whatever adds capacity comes first, and a server's port before its weight."""
+        moves = []
+        for name in sorted({*self._leases, *self._pins, *self._held()} & self._custodies.keys()):
+            row, terms = self._table.servers[name], self._leases.get(name, Terms())
+            wanted = self._custodies[name].wanted(terms, self._pins.get(name, Pin()))
+            moves += [_Move(name, key, getattr(row, key), value) for key, value in wanted.items()]
+        return sorted((m for m in moves if m.value != m.before), key=lambda move: move.lowers)
+
+    async def _write(self, moves: list[_Move]) -> dict[str, str]:
+        """Returns the refusals, by server."""
+        rows, refusals = self._table.servers, {}
+        serving = {name for name, row in rows.items() if row.state == "up" and row.weight}
+        for server, setting, _, value in moves:
+            try:
+                if setting == "port":
+                    await self._haproxy.set_port(server, rows[server].host, value)
+                elif setting == "maxconn" and value:
+                    await self._haproxy.set_maxconn(server, value)
+                elif setting == "maxconn":
+                    await self._haproxy.lift_maxconn(server)
+                elif value:
+                    await self._haproxy.set_weight(server, value)
+                    serving |= {server} if rows[server].state == "up" else set()
+                else:
+                    backend = backend_of(server)
+                    if not any(backend_of(s) == backend and s != server for s in serving):
+                        raise RefusedError(f"weight 0 would leave {backend} with no server")
+                    await self._haproxy.set_weight(server, 0)
+                    serving.discard(server)
+            except RefusedError as error:
+                refusals[server] = str(error)
+        return refusals
+
+    async def _save(self, record: Record, held: dict[str, Custody]) -> bool:
+        entry = _Entry(1, self._table.process, held, self._pins) if held or self._pins else None
+        try:
+            await keep(record, HELD + self._haproxy.socket, entry)
+            self._disk_fault = ""
+        except OSError as error:
+            self._disk_fault = f"cannot write {record.path}: {error.strerror or error}"
+        return not self._disk_fault
+
+    def _held(self) -> dict[str, Custody]:
+        return {name: custody for name, custody in self._custodies.items() if custody.held}
+
+    def _found(self, move: _Move) -> int:
+        found: int = getattr(self._custodies[move.server], move.setting).found
+        return found
+
+    def _status(self, name: str, row: ServerRow) -> ServerStatus:
+        custody = self._custodies[name]
+        found = custody.weight.found
+        return ServerStatus(
+            weight=row.weight / found if found else float(row.weight > 0),
+            found_weight=found,
+            maxconn=row.maxconn,
+            port_offset=row.port - custody.port.found,
+            state=row.state,
+            sessions=row.sessions,
+            queued=row.queued,
+            pin=self._pins.get(name, Pin()),
+            held=custody.held,
+            overridden=custody.overridden,
+            refused=self._refusals.get(name, ""),
+            has_agent=row.has_agent,
+        )

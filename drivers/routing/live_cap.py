@@ -1,0 +1,53 @@
+"""SGLang's own limit on running requests. It never expires, and an engine's restart forgets it."""
+
+import math
+from typing import Literal
+
+import msgspec
+
+from coldaisle.config.http import HttpAccess
+from coldaisle.drivers.routing.engine import Engine
+from coldaisle.drivers.routing.entries import keep
+from coldaisle.drivers.routing.link import SteeringError
+from coldaisle.drivers.routing.places import Place
+from coldaisle.safety.record import Record
+
+HELD = "live-cap:"
+
+
+class CapEntry(msgspec.Struct, frozen=True):
+    version: Literal[1]
+    place: Place
+
+
+class LiveCap:
+    def __init__(self, place: Place, access: HttpAccess, record: Record) -> None:
+        self.place, self._record = place, record
+        self._engine, self._key = Engine(place, access), HELD + place.metrics_url
+        self.limit = math.inf
+        """The last that the engine took."""
+
+    @property
+    def held(self) -> bool:
+        return self._key in self._record.entries
+
+    async def set(self, limit: float) -> None:
+        """Infinite lifts it. Raises SteeringError."""
+        try:
+            if limit < math.inf:
+                await keep(self._record, self._key, CapEntry(1, self.place))
+                if await self._engine.set_cap(int(limit)):
+                    self.limit = limit
+                    return
+            # A refusal must not leave an earlier, lower cap in force.
+            if self.held and not await self._engine.set_cap(None) and self.limit < math.inf:
+                raise SteeringError("the engine refuses to lift its cap")
+            self.limit = math.inf
+            await keep(self._record, self._key, None)
+        except OSError as error:
+            raise SteeringError(f"cannot write {self._record.path}: {error}") from None
+        if limit < math.inf:
+            raise SteeringError(
+                f"the engine refuses a cap of {limit:g}: it takes none above its "
+                "--max-running-requests, under pipeline parallelism, or in older releases"
+            )

@@ -1,0 +1,108 @@
+"""What a gateway and a keeper say to each other: JSON over HTTP, on the node agent's terms.
+
+`GET /v1/servers` gives a Report. `POST /v1/lease` takes a Command, and gives a Report or, with a
+4xx status, a Refusal. Servers are named "backend/server".
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from coldaisle.drivers.agents.protocol import MAX_LEASE_S
+from coldaisle.drivers.routing.haproxy import MAX_CONNECTIONS
+from coldaisle.safety.lease import Claim
+
+REPORT_PATH = "/v1/servers"
+MAX_MESSAGE_BYTES = 8 * 1024 * 1024
+
+_Size = Annotated[float, Meta(ge=0)]
+
+
+class Terms(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Settings that end with their lease. None is as found."""
+
+    weight: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """As a share of the weight that was found."""
+    maxconn: Annotated[int, Meta(ge=1, le=MAX_CONNECTIONS)] | None = None
+    """Never raised above a limit that was found."""
+
+
+class Pin(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Settings that outlast a lease: undoing them would send requests to a sleeping engine."""
+
+    parked: bool = False
+    """Held at weight 0."""
+    port_offset: Annotated[int, Meta(gt=-65535, lt=65535)] = 0
+
+
+class ServerStatus(Struct, frozen=True, omit_defaults=True, gc=False):
+    weight: _Size
+    """As a share of `found_weight`."""
+    found_weight: int
+    maxconn: int
+    """0 for no limit."""
+    port_offset: int
+    state: str
+    sessions: _Size
+    queued: _Size
+    pin: Pin = Pin()
+    held: bool = False
+    """Something of ours is in force."""
+    overridden: str = ""
+    """What another writer has changed."""
+    refused: str = ""
+    """Why a setting that was asked for is not in force."""
+    has_agent: bool = False
+
+
+class BackendStatus(Struct, frozen=True):
+    algorithm: str
+    queued: _Size
+    queue_s: _Size
+
+
+class Report(Struct, frozen=True):
+    version: Literal[1]
+    session: Annotated[str, Meta(max_length=64)]
+    clock_s: float
+    """The keeper's monotonic time. A command quotes it, with the session."""
+    active: bool
+    tenant: str
+    """The gateway whose lease still runs, if any."""
+    epochs: dict[str, int]
+    """The last taken from each gateway."""
+    age_s: _Size
+    fault: str
+    """Why HAProxy cannot be read, if it cannot."""
+    unwritable: str
+    """Why nothing can be written, if it cannot."""
+    servers: dict[str, ServerStatus]
+    backends: dict[str, BackendStatus]
+    outstanding: list[str]
+    """Servers with something in force that no pin accounts for."""
+
+    def obstacle(self, server: str) -> str:
+        """What keeps this server from the settings that were asked for, if anything."""
+        status = self.servers.get(server)
+        own = (status.refused or status.overridden) if status else f"HAProxy has no {server}"
+        return self.fault or own or self.unwritable
+
+    def leftovers(self) -> list[str]:
+        return [f"{name} is not handed back: {self.obstacle(name)}" for name in self.outstanding]
+
+
+class Command(Struct, frozen=True):
+    version: Literal[1]
+    claim: Claim
+    due_s: float
+    """On the keeper's clock. Later than this, the command is refused."""
+    leases: dict[str, Terms] | None
+    """All that should be in force. None neither changes nor renews the leases."""
+    pins: dict[str, Pin] = {}
+    """A server left out keeps the pin that it has."""
+    release: bool = False
+    """End every lease, and leave the keeper free for any gateway."""
+
+    def __post_init__(self) -> None:
+        if not (0 < len(self.claim.gateway) <= 64 and 0 < self.claim.lease_s <= MAX_LEASE_S):
+            raise ValueError(f"a claim needs a gateway, and a lease of at most {MAX_LEASE_S:g} s")

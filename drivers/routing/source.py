@@ -1,0 +1,166 @@
+"""Each instance's settings and queues, read back from its router."""
+
+import asyncio
+import contextlib
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from coldaisle.config.layout import Layout
+from coldaisle.drivers.base import Clock
+from coldaisle.drivers.faults import Faults
+from coldaisle.drivers.polling import poll_forever
+from coldaisle.drivers.routing.haproxy import backend_of
+from coldaisle.drivers.routing.link import Link, SteeringError
+from coldaisle.drivers.routing.places import Member, members_of
+from coldaisle.drivers.routing.protocol import Pin, Report
+from coldaisle.drivers.routing.published import Weights, read_echo
+from coldaisle.models.snapshot import Holder, Quality, Snapshot, SteeringReadings
+
+POLL_S = 0.5
+_LEAST_WEIGHT = 10
+_DEAF_TO_WEIGHTS = ("static-rr", "first")
+
+
+@dataclass
+class EngineState:
+    """What the writer knows of an instance's engine, and no router does."""
+
+    variant: int = 0
+    port_offset: int = 0
+    switching: bool = False
+    refused: bool = False
+    limit: float = math.inf
+
+
+class RoutingSource:
+    def __init__(self, layout: Layout, clock: Clock) -> None:
+        self.layout, self.clock, site = layout, clock, layout.site
+        self.members = members_of(layout)
+        self.links = {
+            place: Link(place, site.agents, clock, site.control.lease_s)
+            for place in dict.fromkeys(m.place.link for m in self.members if m.place.link)
+        }
+        self.engines = [EngineState() for _ in layout.instances]
+        self.active = False
+        self._echoes: dict[str, tuple[Weights, float]] = {}
+        self._pool_size = Counter((m.router, backend_of(m.place.server)) for m in self.members)
+        self._faults = Faults("router_fault")
+
+    def port_offset(self, instance: int) -> int:
+        """How far from its usual port the instance's awake process listens."""
+        return self.engines[instance].port_offset
+
+    async def run(self) -> None:
+        site, polls = self.layout.site, []
+        for name in dict.fromkeys(member.router for member in self.members):
+            echo = site.routers[name].echo
+            polls.append(
+                partial(self._poll_echo, name, echo) if echo else partial(self._poll, name)
+            )
+        async with contextlib.AsyncExitStack() as stack:
+            for link in self.links.values():
+                await stack.enter_async_context(link)
+            await poll_forever([(min(site.control.period_s, POLL_S), poll) for poll in polls])
+
+    def fill(self, snapshot: Snapshot) -> None:
+        for member in self.members:
+            if link := self.links.get(member.place.link):
+                self._fill_linked(snapshot.steering, snapshot.time_s, member, link)
+            else:
+                self._fill_echoed(snapshot.steering, snapshot.time_s, member)
+
+    def _fill_linked(
+        self, into: SteeringReadings, now_s: float, member: Member, link: Link
+    ) -> None:
+        i, server, report = member.index, member.place.server, link.report
+        if report is None or (report.fault and not report.servers):
+            return
+        into.age_s[i] = max(now_s - link.read_s, 0.0)
+        status, backend = report.servers.get(server), report.backends.get(backend_of(server))
+        if status is None or backend is None:
+            into.quality[i] = Quality.FAULT
+            return
+        engine = self.engines[i]
+        into.quality[i] = Quality.GOOD
+        into.weight[i] = status.weight
+        into.concurrency[i] = min(status.maxconn or math.inf, engine.limit)
+        into.kept[i] = link.kept
+        into.sessions[i] = status.sessions
+        shared_by = self._pool_size[member.router, backend_of(server)]
+        into.queued[i] = status.queued + backend.queued / shared_by
+        into.queue_s[i] = backend.queue_s
+        into.variant[i], into.switching[i] = engine.variant, engine.switching
+        into.holder[i] = self._holder(member, link, report)
+
+    def _holder(self, member: Member, link: Link, report: Report) -> Holder:
+        status, engine = report.servers[member.place.server], self.engines[member.index]
+        # A health check fails while we switch an engine: that is our own doing.
+        out = status.state != "up" and not (engine.switching and status.state == "down")
+        foreign_pin = status.pin != Pin() and not (engine.switching or engine.variant)
+        if out or status.overridden or not status.found_weight or foreign_pin or link.has_rival:
+            return Holder.OTHER
+        if not self.active:
+            return Holder.NOBODY
+        if link.unwritable or unsteerable(self.layout, member, report):
+            return Holder.UNWRITABLE
+        if status.refused or engine.refused:
+            return Holder.REFUSED
+        ours = status.held or engine.variant or engine.switching or engine.limit < math.inf
+        return Holder.OURS if ours else Holder.NOBODY
+
+    def _fill_echoed(self, into: SteeringReadings, now_s: float, member: Member) -> None:
+        if member.router not in self._echoes:
+            return
+        i, (weights, issued_s) = member.index, self._echoes[member.router]
+        share, limit = weights.share(member.place.server), self.engines[i].limit
+        into.age_s[i] = max(now_s - issued_s, 0.0)
+        into.quality[i] = Quality.GOOD if share else Quality.FAULT
+        if share:
+            into.weight[i], into.concurrency[i] = share.weight, limit
+            into.kept[i] = into.variant[i] = into.switching[i] = 0.0
+            ours = self.active and (share.weight < 1 or limit < math.inf)
+            into.holder[i] = Holder.OURS if ours else Holder.NOBODY
+
+    async def _poll(self, router: str) -> None:
+        members = [member for member in self.members if member.router == router]
+        link = self.links[members[0].place.link]
+        await link.poll()
+        fault = link.unwritable if self.active else link.fault
+        self._faults.report(f"routers.{router}", fault or None)
+        if link.report is not None and not link.fault:
+            for member in members:
+                problem = problem_of(self.layout, member, link.report)
+                self._faults.report(f"routers.{router} {member.place.server}", problem or None)
+
+    async def _poll_echo(self, router: str, path: Path) -> None:
+        try:
+            weights = await asyncio.to_thread(read_echo, path)
+        except SteeringError as error:
+            self._faults.report(f"routers.{router}.echo", str(error) if self.active else None)
+        else:
+            self._faults.report(f"routers.{router}.echo", None)
+            self._echoes[router] = weights, self.clock() - weights.age_s
+
+
+def unsteerable(layout: Layout, member: Member, report: Report) -> str:
+    """What in HAProxy's configuration rules out weights for this instance, if anything."""
+    server = member.place.server
+    status, backend = report.servers.get(server), report.backends.get(backend_of(server))
+    if status is None or backend is None:
+        return f"HAProxy has no {server}: see the pool's `backend` and `router_server`"
+    if not layout.instance_route_enabled[member.index]:
+        return ""
+    if backend.algorithm in _DEAF_TO_WEIGHTS:
+        return f"`balance {backend.algorithm}` follows no partial weight: use `balance leastconn`"
+    if 0 < status.found_weight < _LEAST_WEIGHT:
+        return f"weight {status.found_weight} is too coarse to take a share of: use `weight 100`"
+    return ""
+
+
+def problem_of(layout: Layout, member: Member, report: Report) -> str:
+    status = report.servers.get(member.place.server)
+    disputed = (status.overridden or status.refused) if status else ""
+    return unsteerable(layout, member, report) or disputed
