@@ -140,20 +140,26 @@ def _add_up(
     samples: Iterable[Sample], prefix: str, gauges: set[str]
 ) -> dict[str, dict[str, float]]:
     """Each metric's total by its `le` label, which is "" for all but buckets."""
-    distinct: dict[tuple[str, str, frozenset[tuple[str, str]]], float] = {}
+    found: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    largest: dict[tuple[str, str, frozenset[tuple[str, str]]], float] = {}
     for metric, labels, value in samples:
         if not 0 <= value < 1e18:
             raise ScrapeError(f"{metric} is {value}")
-        name = metric.removeprefix(prefix)
+        name, edge = metric.removeprefix(prefix), labels.get("le", "")
         # SGLang gives a gauge's total, and then the part of it at each priority.
         repeats = _SAME_REQUESTS | {"priority"} if name in gauges else _SAME_REQUESTS
-        own = frozenset(label for label in labels.items() if label[0] not in repeats)
-        series = name, labels.get("le", ""), own
-        distinct[series] = max(value, distinct.get(series, 0.0))
-    found: dict[str, dict[str, float]] = {}
-    for (name, edge, _), value in distinct.items():
-        found.setdefault(name, defaultdict(float))[edge] += value
-    return found
+        if repeats.isdisjoint(labels):
+            found[name][edge] += value
+        else:
+            series = (
+                name,
+                edge,
+                frozenset(pair for pair in labels.items() if pair[0] not in repeats),
+            )
+            largest[series] = max(value, largest.get(series, 0.0))
+    for (name, edge, _), value in largest.items():
+        found[name][edge] += value
+    return dict(found)
 
 
 def _cut_down(
