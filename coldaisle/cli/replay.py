@@ -7,6 +7,9 @@ from typing import Annotated, Literal
 
 import typer
 
+from coldaisle.cli.calibrate import ModelFile
+from coldaisle.config.errors import InputError
+
 _Text = str | None
 
 
@@ -18,6 +21,7 @@ def replay(
     config: Annotated[
         Path | None, typer.Option(help="A site file. By default, what the log itself shows.")
     ] = None,
+    model: ModelFile = None,
     columns: Annotated[
         _Text,
         typer.Option(help="Such as timestamp,index,-,temperature.gpu,power.draw; - skips one."),
@@ -46,12 +50,14 @@ def replay(
         ),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Write a CSV row per GPU and step.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Write a self-contained HTML report.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Run the controller over recorded logs, and say what it would have done."""
     from rich.console import Console
     from rich.progress import Progress
 
+    from coldaisle.calibration.model import read_model
     from coldaisle.config.load import load_site
     from coldaisle.drivers.logs import ColumnMap, LogOptions
     from coldaisle.logs import configure_logging
@@ -59,6 +65,8 @@ def replay(
     from coldaisle.replay.out import out_file
     from coldaisle.replay.text import print_summary
 
+    if out and report and out.resolve() == report.resolve():
+        raise InputError(f"--out and --report are both {out}")
     configure_logging(as_json)
     options = LogOptions(
         columns=tuple(name.strip() for name in columns.split(",")) if columns else (),
@@ -70,6 +78,7 @@ def replay(
         maps=tuple(map(ColumnMap.parse, maps or ())),
     )
     site = load_site(config) if config else None
+    given = read_model(model) if model else None
     console = Console(stderr=True)
     bar = Progress(
         console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
@@ -79,8 +88,19 @@ def replay(
     def show(stage: str, share: float | None) -> None:
         bar.update(task, description=stage, total=share and 1, completed=min(share or 0, 0.999))
 
-    with out_file(out, [*logs, *filter(None, [config])]) if out else nullcontext() as file, bar:
-        result = run.replay(logs, options, site, file, show)
+    inputs = [*logs, *filter(None, [config, model])]
+    with out_file(report, inputs, "--report") if report else nullcontext() as page, bar:
+        recorder = None
+        if page:
+            from coldaisle.report.page import render
+            from coldaisle.report.recorder import Recorder
+            from coldaisle.report.replay import replay_page
+
+            recorder = Recorder()
+        with out_file(out, inputs) if out else nullcontext() as file:
+            result = run.replay(logs, options, site, file, show, recorder, given)
+        if page and recorder:
+            page.write(render(replay_page(logs, result, recorder)))
     if as_json:
         print(json.dumps(result, indent=2))
     else:

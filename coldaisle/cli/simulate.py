@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from coldaisle.cli.calibrate import ModelFile, StepTest
 from coldaisle.config.errors import InputError
 
 if TYPE_CHECKING:
+    from coldaisle.report.simulation import Recorder
     from coldaisle.simulation.run import Outcome
     from coldaisle.simulation.setup import Setup
 
@@ -31,51 +33,95 @@ def simulate(
     ] = None,
     hours: Annotated[float | None, typer.Option(help="The scenario's own by default.")] = None,
     seed: int = 0,
+    model: ModelFile = None,
+    step_test: StepTest = False,
+    report: Annotated[Path | None, typer.Option(help="Write a self-contained HTML report.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Compare controllers in closed loop on a simulated hall."""
+    from coldaisle.calibration.model import read_model
+    from coldaisle.calibration.use import overlay
     from coldaisle.config.layout import Layout
     from coldaisle.config.load import load_site
     from coldaisle.drivers.sim.reference import reference_site
+    from coldaisle.levers import missing_levers
+    from coldaisle.logs import configure_logging
     from coldaisle.simulation.setup import Setup
 
+    configure_logging(as_json)
     if config and gpus is not None:
         raise InputError("--gpus sizes the built-in hall; with --config, the site file does")
     site = load_site(config) if config else reference_site(256 if gpus is None else gpus, scenario)
-    setup = Setup(site, scenario, seed, hours, trace, rates, weather)
+    given = read_model(model) if model else None
+    site = overlay(site, given)
+    setup = Setup(site, scenario, seed, hours, trace, rates, weather, given, step_test)
     names = list(dict.fromkeys(name.strip().lower() for name in controllers.split(",")))
-    outcomes = _run_all(setup, names)
-    gpu_count, hours_run = Layout(site).gpu_count, outcomes[names[0]].hours
+    layout = Layout(site)
+    lacking, title = missing_levers(layout), f"Simulated: {scenario}, {layout.gpu_count:,} GPUs"
+    if report:
+        inputs = [path for path in (config, model, trace, rates, weather) if path]
+        outcomes = _run_and_report(setup, names, report, inputs, title, lacking)
+    else:
+        outcomes = _run_all(setup, names, {})
+    gpu_count, hours_run = layout.gpu_count, outcomes[names[0]].hours
     if as_json:
         figures = {name: outcome.as_json() for name, outcome in outcomes.items()}
         about = {"scenario": scenario, "seed": seed, "gpus": gpu_count, "hours": hours_run}
-        print(json.dumps(about | {"controllers": figures}, indent=2))
+        print(json.dumps(about | {"controllers": figures, "missing_levers": lacking}, indent=2))
     else:
-        _print_table(f"Simulated: {scenario}, {gpu_count:,} GPUs, {hours_run:g} h", outcomes)
+        _print_table(f"{title}, {hours_run:g} h", outcomes)
+        for sentence in lacking:
+            print(sentence)
 
 
-def _run_all(setup: "Setup", names: list[str]) -> dict[str, "Outcome"]:
+def _run_and_report(
+    setup: "Setup", names: list[str], path: Path, inputs: list[Path], title: str, lacking: list[str]
+) -> dict[str, "Outcome"]:
+    from coldaisle.replay.out import out_file
+    from coldaisle.report.page import render
+    from coldaisle.report.simulation import Recorder, simulation_page
+
+    recorders = {name: Recorder(setup.site.control.period_s) for name in names}
+    with out_file(path, inputs, "--report") as file:
+        outcomes = _run_all(setup, names, recorders)
+        title = f"{title}, {outcomes[names[0]].hours:g} h, seed {setup.seed}"
+        file.write(render(simulation_page(title, outcomes, recorders, _rows(outcomes), lacking)))
+    return outcomes
+
+
+def _run_all(
+    setup: "Setup", names: list[str], recorders: dict[str, "Recorder"]
+) -> dict[str, "Outcome"]:
     from functools import partial
 
     from rich.console import Console
-    from rich.progress import Progress, TaskID
+    from rich.progress import Progress
 
     from coldaisle.drivers.sim.hall import Hall
     from coldaisle.simulation import run
 
-    def show(task: TaskID, hall: Hall, _decision: object) -> None:
-        progress.update(task, total=hall.duration_s, completed=hall.time_s)
+    def show(name: str, hall: Hall, _decision: object) -> None:
+        progress.update(tasks[name], total=hall.duration_s, completed=hall.time_s)
+        if recorders:
+            recorders[name].watch(hall)
 
     run.check_controllers(names)
     with Progress(console=Console(stderr=True), refresh_per_second=4) as progress:
         tasks = {name: progress.add_task(name, total=None) for name in names}
-        return {name: run.simulate(setup, name, partial(show, tasks[name])) for name in names}
+        return {name: run.simulate(setup, name, partial(show, name)) for name in names}
 
 
 def _print_table(title: str, outcomes: dict[str, "Outcome"]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
+    table = Table("", *(Column(name, justify="right") for name in outcomes), title=title)
+    for row in _rows(outcomes):
+        table.add_row(*row)
+    Console().print(table)
+
+
+def _rows(outcomes: dict[str, "Outcome"]) -> list[list[str]]:
     rows = {
         "Total energy, kWh": ("total_energy_kwh", "{:,.1f}"),
         "Job energy (GPUs and cooling), kWh": ("job_energy_kwh", "{:,.1f}"),
@@ -89,8 +135,7 @@ def _print_table(title: str, outcomes: dict[str, "Outcome"]) -> None:
         "Hottest inlet, °C": ("max_inlet_c", "{:.1f}"),
         "Setpoint writes": ("setpoint_writes", "{:,}"),
     }
-    table = Table("", *(Column(name, justify="right") for name in outcomes), title=title)
-    static = outcomes.get("static")
+    table, static = [], outcomes.get("static")
     for label, (key, form) in rows.items():
         cells = []
         for outcome in outcomes.values():
@@ -98,5 +143,5 @@ def _print_table(title: str, outcomes: dict[str, "Outcome"]) -> None:
             base = getattr(static.totals, key) if static and static is not outcome else 0
             change = f" ({value / base - 1:+.1%})" if base and key.endswith("_kwh") else ""
             cells.append(form.format(value) + change)
-        table.add_row(label, *cells)
-    Console().print(table)
+        table.append([label, *cells])
+    return table

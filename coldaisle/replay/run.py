@@ -1,17 +1,25 @@
 """A whole replay: the steps, handed to their consumers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
+from coldaisle.calibration.model import Model
+from coldaisle.calibration.use import overlay
 from coldaisle.config.errors import InputError
+from coldaisle.config.layout import Layout
 from coldaisle.config.site import Site
 from coldaisle.drivers.logs import Description, LogOptions, open_logs
 from coldaisle.journal.store import is_journal
 from coldaisle.replay.out import write_series, write_steps
+from coldaisle.replay.saving import Saving
 from coldaisle.replay.site import seat
 from coldaisle.replay.steps import Step, batches, journal_steps, log_steps
 from coldaisle.replay.summary import Summary
+
+if TYPE_CHECKING:
+    from coldaisle.report.recorder import Recorder
 
 Progress = Callable[[str, float | None], None]
 """Told the stage, and the share of it that is done where that is known."""
@@ -26,29 +34,35 @@ def replay(
     site: Site | None,
     out: BinaryIO | None,
     progress: Progress,
+    recorder: "Recorder | None" = None,
+    model: Model | None = None,
 ) -> dict[str, Any]:
     """The summary, as plain data. Raises InputError."""
     if any(map(_is_journal, paths)):
-        if len(paths) > 1 or site or options != LogOptions():
+        if len(paths) > 1 or site or model or options != LogOptions():
             raise InputError(
-                "a journal holds its own site and times: replay it alone, with --out at most"
+                "a journal has its own site, model and times: replay it alone, without those flags"
             )
         steps = journal_steps(paths[0])
-        summary = _consume(steps, out, None, lambda _: progress("Replaying", None))
+        summary = _consume(steps, out, recorder, lambda _: progress("Replaying", None))
         return summary.as_json(None)
 
     with open_logs(paths, options, lambda share: progress("Reading", share)) as logs:
         log = logs.description
         _require_heat_and_power(log)
         seating = seat(log, site)
+        if model:
+            seating = replace(seating, layout=Layout(overlay(seating.layout.site, model)))
+        if recorder:
+            recorder.add_facility(logs)
         if not log.gpus and out:
             write_series(out, logs)
         if not (log.gpus or seating.layout.zones):
             return Summary().as_json(log, (_NO_ROLES,))
         summary = _consume(
-            log_steps(logs, seating),
+            log_steps(logs, seating, model),
             out if log.gpus else None,
-            log.step_s,
+            recorder,
             lambda time_s: progress("Replaying", time_s / max(log.duration_s, 1)),
         )
         return summary.as_json(log, (*seating.notes, _OPEN_LOOP))
@@ -73,13 +87,25 @@ def _require_heat_and_power(log: Description) -> None:
 def _consume(
     steps: Iterable[Step],
     out: BinaryIO | None,
-    step_s: float | None,
+    recorder: "Recorder | None",
     reached: Callable[[float], None],
 ) -> Summary:
-    summary = Summary()
-    for batch in batches(steps):
+    summary, saving = Summary(), Saving(recorder.add_window if recorder else None)
+
+    def watched() -> Iterator[Step]:
+        for step in steps:
+            if recorder:
+                recorder.note(step)
+            if step.controller:
+                saving.add(step.layout, step.decision, step.controller, step.span_s)
+            yield step
+
+    for batch in batches(watched()):
         if out:
             write_steps(out, batch, header=not summary.steps)
-        summary.add(batch, step_s)
+        if recorder:
+            recorder.add(batch)
+        summary.add(batch)
         reached(summary.duration_s)
+    summary.saving = saving.estimate()
     return summary

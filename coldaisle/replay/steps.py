@@ -1,5 +1,6 @@
 """A replay as a stream of steps."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coldaisle.calibration.model import Model
 from coldaisle.config.arrays import Codes, Floats
 from coldaisle.config.layout import Layout
+from coldaisle.controller.policy import Controller
 from coldaisle.drivers.logs import Chunk, Logs
 from coldaisle.journal.replay import replay_journal
 from coldaisle.loop import Decision
@@ -23,13 +26,18 @@ from coldaisle.replay.site import Seating
 from coldaisle.safety.verdict import Verdict
 
 _BATCH_ROWS, _BATCH_STEPS = 65_536, 512
+_THROTTLE_CHECK_S = 10
 
 
 @dataclass(frozen=True)
 class Step:
     time_s: float
     """Since the first sample."""
+    span_s: float
+    """How long it stands for."""
     layout: Layout
+    controller: Controller
+    """The live one: its state is this step's only until the next step is drawn."""
     gpu_names: tuple[str, ...]
     snapshot: Snapshot
     decision: Decision
@@ -42,9 +50,9 @@ class Step:
     notes: tuple[str, ...] = ()
 
 
-def log_steps(logs: Logs, seating: Seating) -> Iterator[Step]:
+def log_steps(logs: Logs, seating: Seating, model: Model | None = None) -> Iterator[Step]:
     layout, log = seating.layout, logs.description
-    loop, hindcast = OfflineLoop(layout), Hindcast(layout.gpu_count)
+    loop, hindcast = OfflineLoop(layout, model), Hindcast(layout.gpu_count)
     names = tuple(gpu.name for gpu in log.gpus)
     blank = Snapshot.blank(layout, 0.0)
     uuids = np.array([gpu.uuid or f"log-{i}" for i, gpu in enumerate(log.gpus)], "U48")
@@ -55,7 +63,18 @@ def log_steps(logs: Logs, seating: Seating) -> Iterator[Step]:
             decision = loop.step(snapshot)
             temp_c = snapshot.gpus.temp_c
             predicted_c = hindcast.update(time_s, snapshot.gpus.power_w, decision.thermal)
-            yield Step(time_s, layout, names, snapshot, decision, temp_c, predicted_c)
+            controller = loop.loop.controller
+            yield Step(
+                time_s,
+                log.step_s,
+                layout,
+                controller,
+                names,
+                snapshot,
+                decision,
+                temp_c,
+                predicted_c,
+            )
 
 
 def _quality(values: Floats) -> Codes:
@@ -105,7 +124,9 @@ def journal_steps(path: Path) -> Iterator[Step]:
         time_s, trusted = snapshot.time_s - start_s, decision.screened.gpus
         yield Step(
             time_s,
+            layout.site.control.period_s,
             layout,
+            getattr(getattr(replayed, "loop", None), "controller", None),
             names,
             snapshot,
             decision,
@@ -125,6 +146,11 @@ class Batch:
     def stack(self, attribute: str) -> NDArray[Any]:
         """Such as "decision.approved.cap_w", with a row for each step."""
         return np.array(list(map(attrgetter(attribute), self.steps)))
+
+    @property
+    def check_every(self) -> int:
+        """Steps between looks at the time to throttle, which costs a third of a step."""
+        return math.ceil(_THROTTLE_CHECK_S / self.steps[0].span_s)
 
     @cached_property
     def reasons(self) -> NDArray[np.uint16]:

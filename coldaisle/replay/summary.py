@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from coldaisle.config.layout import Layout
 from coldaisle.drivers.logs import Description
+from coldaisle.levers import missing_levers
 from coldaisle.replay.steps import Batch, reason_text
 
 _MOST_EVENTS = 200
-_THROTTLE_CHECK_S = 10
 
 
 @dataclass
@@ -40,12 +41,13 @@ class Summary:
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     events: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
+    layout: Layout | None = None
+    saving: dict[str, Any] | None = None
     _scored: int = 0
     _squared_k2: float = 0.0
 
-    def add(self, batch: Batch, step_s: float | None = None) -> None:
-        """Each step counts for `step_s`, or else for its site's control period."""
-        step_s = step_s or batch.steps[0].layout.site.control.period_s
+    def add(self, batch: Batch) -> None:
+        step_s, self.layout = batch.steps[0].span_s, batch.steps[0].layout
         self.steps += len(batch.steps)
         self.duration_s = batch.steps[-1].time_s
         temp_c = batch.stack("temp_c")
@@ -70,8 +72,7 @@ class Summary:
     def _add_gpus(self, batch: Batch, step_s: float) -> None:
         cap_w = batch.stack("decision.approved.cap_w")
         cap_w[cap_w >= batch.stack("snapshot.gpus.found_cap_w")] = np.nan
-        # Working this out costs a third of a step, which is too much to pay at every one.
-        sampled = Batch(batch.steps[:: math.ceil(_THROTTLE_CHECK_S / step_s)])
+        sampled = Batch(batch.steps[:: batch.check_every])
         columns = (
             np.fmax.reduce(batch.stack("temp_c")),
             np.fmax.reduce(batch.stack("snapshot.gpus.power_w")),
@@ -117,6 +118,8 @@ class Summary:
             if self._scored
             else None,
             "steps": self.steps,
+            "saving": self.saving,
+            "missing_levers": missing_levers(self.layout, log is not None) if self.layout else [],
             "gpu_seconds_by_reason": dict(self.reason_s.most_common()),
             "by_gpu": [asdict(gpu) for gpu in self.gpus.values()],
             "settings": self.settings,

@@ -1,43 +1,29 @@
 """The summary of a replay, for a person to read."""
 
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from coldaisle.replay import words
+from coldaisle.replay.words import Result, number, span
+
 _MOST_ROWS = 16
-_Result = dict[str, Any]
 
 
-def print_summary(result: _Result) -> None:
+def print_summary(result: Result) -> None:
     console = Console()
-    for section in (_overview, _decisions, _facility, _remarks):
+    for section in (_overview, _decisions, _facility, _saving, _remarks):
         for part in section(result):
             console.print(part, soft_wrap=isinstance(part, Text))
 
 
-def _text(words: str) -> Text:
+def _text(text: str) -> Text:
     """Names come from logs, so neither markup nor a terminal's escape codes may act."""
-    words = words.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
-    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", words))
-
-
-def _span(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    for unit, size in (("days", 86_400), ("h", 3_600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.1f} {unit}"
-    return f"{seconds:.3g} s"
-
-
-def _number(value: float | None, decimals: int = 0) -> str:
-    return "-" if value is None else f"{value:,.{decimals}f}"
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text))
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[RenderableType]:
@@ -52,27 +38,17 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[R
     yield table
 
 
-def _overview(result: _Result) -> Iterator[RenderableType]:
-    gpus, series = result["gpus"], result.get("series", ())
-    held = [f"{gpus:,} GPU{'s' * (gpus != 1)} ({result['samples']:,} samples)"] if gpus else []
-    held += [f"{len(series):,} facility series"] if series else []
-    start = f" from {result['start']}" if result.get("start") else ""
-    what = " and ".join(held) or "no GPUs"
-    yield _text(f"Read {what} over {_span(result['duration_s'])}{start}.")
+def _overview(result: Result) -> Iterator[RenderableType]:
+    yield _text(f"Read {words.contents(result)}.")
     if "differing_decisions" in result:
         count, steps = result["differing_decisions"], result["steps"]
         yield _text(f"{count:,} of {steps:,} decisions differ from those in the journal.")
     if result["max_temp_c"] is not None:
         yield _text(f"The hottest core reached {result['max_temp_c']:.3g} °C.")
-        error_k = result["forecast_rmse_30s_k"]
-        yield _text(
-            "The log is too short or too sparse to check the 30 s forecast."
-            if error_k is None
-            else f"Given the power, the 30 s temperature forecast was off by {error_k:.2f} K (RMS)."
-        )
+        yield _text(words.forecast(result))
 
 
-def _decisions(result: _Result) -> Iterator[RenderableType]:
+def _decisions(result: Result) -> Iterator[RenderableType]:
     if reasons := result["gpu_seconds_by_reason"]:
         yield _text("\nWhat the controller would have done, by share of GPU time:")
         for reason, seconds in reasons.items():
@@ -83,12 +59,12 @@ def _decisions(result: _Result) -> Iterator[RenderableType]:
             (
                 (
                     gpu["gpu"],
-                    _number(gpu["max_temp_c"]),
-                    _number(gpu["max_power_w"]),
-                    _span(gpu["least_time_to_throttle_s"]),
-                    _span(gpu["capped_s"] or None),
-                    _number(gpu["lowest_cap_w"]),
-                    _number(gpu["lowest_clock_mhz"]),
+                    number(gpu["max_temp_c"]),
+                    number(gpu["max_power_w"]),
+                    span(gpu["least_time_to_throttle_s"]),
+                    span(gpu["capped_s"] or None),
+                    number(gpu["lowest_cap_w"]),
+                    number(gpu["lowest_clock_mhz"]),
                 )
                 for gpu in hottest
             ),
@@ -100,34 +76,22 @@ def _decisions(result: _Result) -> Iterator[RenderableType]:
         )
     for event in result["events"][:_MOST_ROWS]:
         times = f" ({event['count']} times)" if event["count"] > 1 else ""
-        yield _text(f"At {_span(event['time_s'])}, {event['subject']}: {event['message']}{times}")
+        yield _text(f"At {span(event['time_s'])}, {event['subject']}: {event['message']}{times}")
 
 
-def _facility(result: _Result) -> Iterator[RenderableType]:
-    if series := result.get("series"):
-        yield from _table(
-            ("Series", "Unit", "Lowest", "Mean", "Highest", "Samples", "Every"),
-            (
-                (
-                    one["name"] + (f" ({one['target']})" if one["target"] else ""),
-                    {"C": "°C", None: "?"}.get(one["unit"], one["unit"]),
-                    *(_number(one[key], 1) for key in ("low", "mean", "high")),
-                    _number(one["samples"]),
-                    "change" if one["on_change"] else _span(one["period_s"]),
-                )
-                for one in series
-            ),
-        )
+def _facility(result: Result) -> Iterator[RenderableType]:
+    if result.get("series"):
+        yield from _table(*words.series_table(result))
 
 
-def _remarks(result: _Result) -> Iterator[RenderableType]:
-    for file in result.get("files", ()):
-        for skip in file["skipped"]:
-            yield _text(
-                f"Skipped in {file['path']}: {skip['rows']:,} row{'s' * (skip['rows'] > 1)} with "
-                f"{skip['reason']} (first at line {skip['first_line']:,})"
-            )
-        for note in file["notes"]:
-            yield _text(f"Note on {file['path']}: {note}")
-    for note in result["notes"]:
-        yield _text(f"Note: {note}")
+def _saving(result: Result) -> Iterator[RenderableType]:
+    if saving := result["saving"]:
+        yield _text(words.saving(saving))
+        for line in words.what_ifs(saving):
+            yield _text(f"  {line}")
+    for sentence in result["missing_levers"]:
+        yield _text(sentence)
+
+
+def _remarks(result: Result) -> Iterator[RenderableType]:
+    yield from map(_text, words.remarks(result))

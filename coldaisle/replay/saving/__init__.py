@@ -1,0 +1,9 @@
+"""An estimate of the energy that control saves, from readings that show only one of the two cases.
+
+Readings are averaged over windows. The controller's own models then carry each window's measured
+power to the other case, once for each of many draws of the models' parameters.
+"""
+
+from coldaisle.replay.saving.ledger import Saving
+
+__all__ = ["Saving"]

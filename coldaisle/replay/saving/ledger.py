@@ -1,0 +1,94 @@
+"""Adds windows up into an estimate with a range."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from coldaisle.config.arrays import Floats
+from coldaisle.config.layout import Layout
+from coldaisle.controller.policy import Controller
+from coldaisle.loop import Decision
+from coldaisle.replay.saving.draws import DRAWS
+from coldaisle.replay.saving.window import WHAT_IFS, Powers, Window
+
+_J_PER_KWH = 3.6e6
+_QUANTILES = {"low": 0.05, "estimate": 0.5, "high": 0.95}
+# Serving power is far from linear in load, so its windows are short. So are the first ones.
+_FIRST_S, _SERVING_S, _LONGEST_S = 30.0, 120.0, 600.0
+_MOST_READINGS = 500_000
+
+
+class Saving:
+    """Add each step as it is made. `watch` is told each window's times and powers."""
+
+    def __init__(self, watch: Callable[[Floats, Powers], None] | None = None) -> None:
+        self._watch = watch
+        self._window: Window | None = None
+        self._last: tuple[Decision, Controller] | None = None
+        self._joules = np.zeros((2 + len(WHAT_IFS), 2, DRAWS))
+        self._span_s = self._active_s = 0.0
+        self._untouched_gpus = 0
+        self._sees_rest = False
+
+    def add(
+        self, layout: Layout, decision: Decision, controller: Controller, step_s: float
+    ) -> None:
+        """`controller` has just made `decision`, which stands for `step_s`."""
+        if self._window is None or self._window.layout is not layout:
+            self._close()
+            self._window = Window(layout, decision.screened)
+            self._sees_rest |= bool(layout.server_rest_w.any()) or not layout.gpu_count
+        window, self._last = self._window, (decision, controller)
+        window.add(decision.screened, step_s)
+        longest_s = _SERVING_S if layout.instances else _LONGEST_S
+        full = len(window.times_s) * layout.gpu_count >= _MOST_READINGS
+        if full or window.span_s >= min(_FIRST_S + self._span_s / 4, longest_s):
+            self._close()
+
+    def estimate(self) -> dict[str, Any] | None:
+        """As plain data, for all that has been added. None if no power was seen."""
+        self._close()
+        without, controlled, *what_ifs = self._joules / _J_PER_KWH
+        if not without.all():
+            return None
+        return {
+            "is_estimate": True,
+            "hours": self._span_s / 3600,
+            "active_share": self._active_s / self._span_s,
+            **self._compare(without, controlled),
+            "untouched_gpus": self._untouched_gpus,
+            "what_if": [
+                {"assumption": assumption, **self._compare(without, kwh)}
+                for assumption, kwh in zip(WHAT_IFS, what_ifs, strict=True)
+                if self._untouched_gpus
+            ],
+        }
+
+    def _close(self) -> None:
+        if self._window is None or self._last is None or not self._window.times_s:
+            return
+        span_s, times_s = self._window.span_s, self._window.times_s
+        powers = self._window.close(*self._last)
+        self._joules += span_s * np.array((powers.without_w, powers.with_w, *powers.what_if_w))
+        self._span_s += span_s
+        self._active_s += span_s * powers.active
+        self._untouched_gpus = max(self._untouched_gpus, powers.untouched_gpus)
+        if self._watch:
+            self._watch(np.array(times_s), powers)
+
+    def _compare(self, without_kwh: Floats, with_kwh: Floats) -> dict[str, Any]:
+        job, total = (
+            {
+                "baseline_kwh": float(np.median(before)),
+                "saved_kwh": _range(before - after),
+                "saved_share": _range(1 - after / before),
+            }
+            for before, after in zip(without_kwh, with_kwh, strict=True)
+        )
+        return {"job": job, "total": total if self._sees_rest else None}
+
+
+def _range(draws: Floats) -> dict[str, float]:
+    values = np.quantile(draws, list(_QUANTILES.values())).round(9) + 0.0
+    return dict(zip(_QUANTILES, values.tolist(), strict=True))

@@ -1,0 +1,86 @@
+"use strict";
+
+// Okabe and Ito's colours. Dashes tell lines apart as well.
+const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"];
+const DASHES = ["solid", "5px,2px", "2px,2px"];
+const UNITS = [["days", 86400], ["hours", 3600], ["minutes", 60], ["seconds", 1]];
+
+// Plotly reads tags in labels, and a name is only text.
+function asText(name) {
+  return name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+// One closed outline for each unbroken run, so that a gap is never filled.
+function band(x, line) {
+  const outline = { x: [], y: [] };
+  for (let start = 0, end = 0; start < x.length; start = ++end) {
+    while (end < x.length && line.low[end] !== null) end++;
+    if (end === start) continue;
+    const run = x.slice(start, end);
+    outline.x.push(...run, ...run.reverse(), null);
+    outline.y.push(...line.low.slice(start, end), ...line.high.slice(start, end).reverse(), null);
+  }
+  return outline;
+}
+
+function lineTraces(chart, unit_s) {
+  const bands = [], lines = [];
+  chart.lines.forEach((line, i) => {
+    const x = line.time_s.map((time_s) => time_s / unit_s), y = line.value;
+    const color = COLOURS[i % COLOURS.length];
+    const alone = (_, k) => (y[k - 1] ?? null) === null && (y[k + 1] ?? null) === null ? 5 : 0;
+    bands.push({
+      ...band(x, line), legendgroup: i, showlegend: false, hoverinfo: "skip", mode: "lines",
+      fill: "toself", fillcolor: color + "30", line: { width: 0.5, color: color + "30" },
+    });
+    lines.push({
+      x, y, legendgroup: i, name: asText(line.name), mode: "lines+markers",
+      line: { color, width: 1.6, dash: DASHES[i % DASHES.length] },
+      marker: { color, size: y.map(alone), opacity: 1, line: { width: 0 } },
+    });
+  });
+  return [...bands, ...lines];
+}
+
+function mapTraces(chart, unit_s) {
+  return [{
+    type: "heatmap", colorscale: "Cividis", hoverongaps: false, hoverinfo: "x+y+z",
+    x: chart.lines[0].time_s.map((time_s) => time_s / unit_s),
+    y: chart.lines.map((line) => asText(line.name)),
+    z: chart.lines.map((line) => line.high),
+    colorbar: { thickness: 10, outlinewidth: 0, xpad: 4 },
+  }];
+}
+
+function draw(element, chart, duration_s) {
+  const [unit, unit_s] = UNITS.find(([, size]) => duration_s >= 3 * size) ?? UNITS.at(-1);
+  const isMap = chart.kind === "map", grid = { gridcolor: "#e8ecf0", zerolinecolor: "#c5ccd4" };
+  const rows = { type: "category", autorange: "reversed", showgrid: false, automargin: true };
+  return Plotly.newPlot(element, (isMap ? mapTraces : lineTraces)(chart, unit_s), {
+    height: isMap ? Math.min(100 + 16 * chart.lines.length, 480) : 250,
+    margin: { l: 48, r: 8, t: 8, b: 40 },
+    font: { family: "system-ui, sans-serif", color: "#1b2430" },
+    hovermode: isMap ? "closest" : "x unified",
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+    showlegend: !isMap,
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", tracegroupgap: 0 },
+    xaxis: {
+      ...grid, showgrid: !isMap, range: [0, Math.max(duration_s, 1) / unit_s], hoverformat: ".4~g",
+      title: { text: unit + " from the start", font: { size: 12 } },
+    },
+    yaxis: isMap ? rows : { ...grid, automargin: true },
+  }, { responsive: true, displayModeBar: false });
+}
+
+async function drawAll() {
+  const packed = Uint8Array.from(atob(document.getElementById("plotly").text), (c) => c.charCodeAt(0));
+  const library = document.createElement("script");
+  const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"));
+  library.text = await new Response(stream).text();
+  document.head.append(library);
+  for (const element of document.querySelectorAll(".chart")) {
+    await draw(element, JSON.parse(element.nextElementSibling.text), Number(document.body.dataset.durationS));
+  }
+}
+
+drawAll();

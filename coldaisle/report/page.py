@@ -1,0 +1,120 @@
+"""The parts of a report, and their rendering as one file that fetches nothing."""
+
+import base64
+import gzip
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any, Literal
+
+import jinja2
+import numpy as np
+
+from coldaisle.config.arrays import Floats
+from coldaisle.report.trace import Trace
+
+_MOST_ROWS = 40
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    time_s: Floats
+    value: Floats
+    low: Floats
+    high: Floats
+    """With `low`, a band around the line."""
+
+    @classmethod
+    def of(cls, name: str, trace: Trace, column: int) -> "Line":
+        tables = trace.mean, trace.low, trace.high
+        return cls(name, trace.time_s, *(table[:, column] for table in tables))
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    unit: str
+    lines: Sequence[Line]
+    kind: Literal["lines", "map"] = "lines"
+    """A map draws each line's `high` as a row of colours."""
+
+    @property
+    def shown(self) -> list[Line]:
+        return [line for line in self.lines if np.isfinite(line.value).any()]
+
+    def data(self) -> dict[str, Any]:
+        keys = ("high",) if self.kind == "map" else ("value", "low", "high")
+        lines = [
+            {"name": line.name, "time_s": _plain(line.time_s, 10)}
+            | {key: _plain(getattr(line, key), 4) for key in keys}
+            for line in self.shown
+        ]
+        for line in lines[1:] if self.kind == "map" else ():
+            del line["time_s"]
+        return {"kind": self.kind, "unit": self.unit, "lines": lines}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    words: Sequence[int] = (0,)
+    """The columns that hold words, not figures."""
+
+
+@dataclass(frozen=True)
+class Points:
+    title: str
+    items: Sequence[str]
+
+
+Part = str | Chart | Table | Points
+"""A string is a paragraph. A part with nothing in it is left out."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    badge: str
+    """What kind of evidence this is."""
+    subtitle: str
+    figures: Sequence[Figure]
+    verdict: Sequence[Points]
+    sections: dict[str, Sequence[Part]] = field(default_factory=dict)
+    duration_s: float = 0.0
+
+
+def render(page: Page) -> bytes:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("coldaisle.report", "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.filters["kind"] = lambda part: type(part).__name__
+    # Compressed, the chart library takes 2 MB of the file instead of 5.
+    library = (files("plotly") / "package_data" / "plotly.min.js").read_bytes()
+    html = environment.get_template("page.html").render(
+        page=page,
+        sections={title: parts for title, parts in page.sections.items() if parts},
+        most_rows=_MOST_ROWS,
+        library=base64.b64encode(gzip.compress(library, 4, mtime=0)).decode(),
+        version=version("coldaisle"),
+    )
+    return html.encode(errors="replace")
+
+
+def _plain(values: Floats, digits: int) -> list[float | None]:
+    return [float(f"{value:.{digits}g}") if value == value else None for value in values.tolist()]

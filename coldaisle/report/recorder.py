@@ -1,0 +1,217 @@
+"""Keeps what a replay's report shows, in memory that does not grow with the log."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from coldaisle.config.arrays import Floats, missing
+from coldaisle.config.wiring import Role
+from coldaisle.drivers.logs import Logs, Series
+from coldaisle.models.commands import STEER_WHY_TEXT, SteerWhy
+from coldaisle.replay.saving.window import Powers
+from coldaisle.replay.steps import Batch, Step
+from coldaisle.report.foresight import Foresight, Record
+from coldaisle.report.page import Line
+from coldaisle.report.trace import Trace, average, highest, lowest
+from coldaisle.safety.verdict import Verdict
+
+_MAP_ROWS, _MAP_BUCKETS = 32, 300
+_MOST_MOVES = 100
+_MOST_SERIES = 28
+_UNCHANGED = (Verdict.APPROVED, Verdict.NOT_PROPOSED)
+
+
+@dataclass(frozen=True)
+class Move:
+    time_s: float
+    key: str
+    was: float
+    proposed: float
+    approved: float
+    reason: str
+    verdict: Verdict
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.foresight = Record()
+        self.moves: list[Move] = []
+        self.steering: Counter[str] = Counter()
+        self.changed: Counter[tuple[str, Verdict]] = Counter()
+        """For each kind of lever and verdict: steps, counted once for each lever."""
+        self.sees_throttling = self.active = False
+        self.facility: list[tuple[Series, Line]] = []
+        self._columns: dict[str, int] = {}
+        self._trace: Trace | None = None
+        self._power, self._begun = Trace(6, 1.0), False
+        self._jitters = True
+        self._names: tuple[str, ...] | None = None
+        self._asked: dict[str, float] = {}
+
+    def line(self, name: str, key: str, low: str | None = None, high: str | None = None) -> Line:
+        """The series `key`, in a band of its own extremes or those of two others."""
+        if self._trace is None:
+            return Line(name, *(missing(0),) * 4)
+        trace, columns = self._trace, self._columns
+        return Line(
+            name,
+            trace.time_s,
+            trace.mean[:, columns[key]],
+            trace.low[:, columns[low or key]],
+            trace.high[:, columns[high or key]],
+        )
+
+    def power_lines(self) -> list[Line]:
+        """Job power without control and with it, each in its range."""
+        trace = self._power
+        mean = trace.mean
+        return [
+            Line(name, trace.time_s, mean[:, i + 1], mean[:, i], mean[:, i + 2])
+            for name, i in (("Without control", 0), ("With control", 3))
+        ]
+
+    def heat_map(self) -> list[Line]:
+        if not self._names:
+            return []
+        rows = [self._names[i : i + self._per_row] for i in self._row_starts]
+        labels = [row[0] if len(row) == 1 else f"{row[0]} +{len(row) - 1}" for row in rows]
+        return [Line.of(label, self._map, i) for i, label in enumerate(labels)]
+
+    def add_facility(self, logs: Logs) -> None:
+        log, self._jitters = logs.description, False
+        shown = sorted(range(len(log.series)), key=lambda i: not log.series[i].target)
+        shown = shown[:_MOST_SERIES]
+        trace = Trace(len(shown), log.step_s)
+        for chunk in logs.chunks() if shown else ():
+            if len(chunk.time_s):
+                trace.add(chunk.time_s, chunk.series[:, shown])
+        series = [log.series[i] for i in shown]
+        self.facility = [(one, Line.of(one.name, trace, i)) for i, one in enumerate(series)]
+
+    def add_window(self, clock_s: Floats, powers: Powers) -> None:
+        self.active |= powers.active
+        draws_kw = np.array((powers.without_w[0], powers.with_w[0])) / 1e3
+        row = np.quantile(draws_kw, (0.05, 0.5, 0.95), axis=1).T.ravel()
+        self._power.add(clock_s - self._start_s, np.tile(row, (len(clock_s), 1)))
+
+    def note(self, step: Step) -> None:
+        """Each step as it is made, ahead of the windows and the batches that hold it."""
+        if not self._begun:
+            self._begun = True
+            self._start_s = step.snapshot.time_s - step.time_s
+            # A daemon's steps jitter, and a bucket that one just missed would look like a gap.
+            self._width_s = step.span_s * (2 if self._jitters else 1)
+            self._power = Trace(6, self._width_s)
+
+    def add(self, batch: Batch) -> None:
+        time_s = batch.stack("time_s")
+        series = _gpu_series(batch) | _room_series(batch) | _steering_series(batch)
+        if self._trace is None:
+            self._columns = {key: i for i, key in enumerate(series)}
+            self._trace = Trace(len(series), self._width_s)
+        self._trace.add(time_s, np.column_stack(list(series.values())))
+        if batch.steps[0].gpu_names:
+            self._add_gpus(batch, time_s)
+        self._add_moves(batch)
+        self._add_verdicts(batch)
+
+    def _add_gpus(self, batch: Batch, time_s: Floats) -> None:
+        names = batch.steps[0].gpu_names
+        if names != self._names:
+            self._names, self._per_row = names, math.ceil(len(names) / _MAP_ROWS)
+            self._row_starts = range(0, len(names), self._per_row)
+            self._map = Trace(len(self._row_starts), self._width_s, _MAP_BUCKETS)
+            self._watcher = Foresight(names, self.foresight)
+        temp_c = batch.stack("temp_c")
+        self._map.add(time_s, np.fmax.reduceat(temp_c, self._row_starts, axis=1))
+        self.sees_throttling |= bool(np.isfinite(batch.stack("snapshot.gpus.throttling")).any())
+        for i, (step, read) in enumerate(zip(batch.steps, np.isfinite(temp_c), strict=True)):
+            thermal = step.decision.thermal
+            self._watcher.observe(step.time_s, read, thermal.throttling)
+            if i % batch.check_every == 0:
+                low_s, high_s = thermal.time_to_throttle_low_s, thermal.time_to_throttle_high_s
+                self._watcher.warn(step.time_s, low_s, high_s)
+
+    def _add_moves(self, batch: Batch) -> None:
+        """In shadow the same write is approved again and again, and is listed once."""
+        settings = batch.stack("decision.approved.setting")
+        for row, i in zip(*np.nonzero(np.isfinite(settings)), strict=True):
+            if len(self.moves) >= _MOST_MOVES:
+                return
+            step, value = batch.steps[row], settings[row, i]
+            key, was = step.layout.actuators[i].key, step.snapshot.actuators.value[i]
+            if value != was and value != self._asked.get(key):
+                proposal, verdict = step.decision.proposal, step.decision.approved.setting_verdict
+                why = proposal.setting_reason[i], Verdict(verdict[i])
+                self.moves.append(Move(step.time_s, key, was, proposal.setting[i], value, *why))
+            self._asked[key] = value
+
+    def _add_verdicts(self, batch: Batch) -> None:
+        for lever, attribute in (
+            ("Setpoints and fans", "setting_verdict"),
+            ("Caps and clocks", "gpu_verdict"),
+            ("Steering", "steering.verdict"),
+        ):
+            counts = np.bincount(batch.stack(f"decision.approved.{attribute}").ravel())
+            for code in np.flatnonzero(counts).tolist():
+                if code not in _UNCHANGED:
+                    self.changed[lever, Verdict(code)] += int(counts[code])
+        steered = np.isfinite(batch.stack("decision.proposal.steering.weight"))
+        counts = np.bincount(batch.stack("decision.proposal.steering.why")[steered])
+        for code in np.flatnonzero(counts).tolist():
+            self.steering[STEER_WHY_TEXT[SteerWhy(code)]] += int(counts[code])
+
+
+def _spread(key: str, values: Floats) -> dict[str, Floats]:
+    return {key: average(values), f"{key}_low": lowest(values), f"{key}_high": highest(values)}
+
+
+def _gpu_series(batch: Batch) -> dict[str, Floats]:
+    layout, temp_c = batch.steps[0].layout, batch.stack("temp_c")
+    predicted_c = batch.stack("predicted_30s_c")
+    hottest = temp_c == highest(temp_c)[:, None]
+    unread = temp_c * 0
+
+    def limit(attribute: str, unlimited: Floats) -> Floats:
+        values: Floats = np.fmin(batch.stack(f"decision.{attribute}"), unlimited) + unread
+        return values
+
+    found_w = np.fmin(batch.stack("snapshot.gpus.found_cap_w"), layout.gpu_max_w)
+    return {
+        "hottest_c": highest(temp_c),
+        "predicted_c": average(np.where(hottest, predicted_c, np.nan)),
+        "headroom_k": lowest(batch.stack("decision.thermal.headroom_k") + unread),
+        "throttling": (batch.stack("decision.thermal.throttling") & np.isfinite(temp_c)).sum(axis=1)
+        + 0 * highest(temp_c),
+        **_spread("error_k", predicted_c - temp_c),
+        **_spread("power_w", batch.stack("decision.screened.gpus.power_w")),
+        **_spread("cap_w", limit("approved.cap_w", found_w)),
+        **_spread("ceiling_mhz", limit("approved.clock_mhz", layout.gpu_max_mhz)),
+        **_spread("clock_mhz", batch.stack("decision.screened.gpus.clock_mhz")),
+    }
+
+
+def _room_series(batch: Batch) -> dict[str, Floats]:
+    layout, sensors = batch.steps[0].layout, batch.stack("decision.screened.sensors.value")
+    series = {"inlet_c": highest(sensors[:, layout.sensors_with(Role.INLET)[0]])}
+    read = batch.stack("decision.screened.actuators.value")
+    approved = batch.stack("decision.approved.setting")
+    for lever in ("setpoint", "fan"):
+        mine = np.array([actuator.lever == lever for actuator in layout.actuators], bool)
+        series |= _spread(lever, read[:, mine])
+        series |= _spread(
+            f"{lever}_approved", np.where(approved == approved, approved, read)[:, mine]
+        )
+    return series
+
+
+def _steering_series(batch: Batch) -> dict[str, Floats]:
+    read = batch.stack("decision.screened.steering.weight")
+    known = 0 * average(read)
+    approved = batch.stack("decision.approved.steering.weight")
+    return {
+        "serving": (read != 0).sum(axis=1) + known,
+        "serving_approved": (approved != 0).sum(axis=1) + known,
+    }

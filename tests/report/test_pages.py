@@ -1,0 +1,102 @@
+import json
+import re
+import subprocess
+from html import unescape
+
+import pytest
+
+from tests.support.journals import Run
+from tests.support.logs import heating, table, write
+from tests.support.needs import need_program
+from tests.support.processes import invoke
+
+NASTY = "</script><b>x</b><a href='//h'>y</a>"
+
+
+def report(folder, *arguments):
+    path = folder / "report.html"
+    done = invoke(*arguments, "--json", "--report", path)
+    assert done.exit_code == 0, done.output
+    return json.loads(done.stdout), path.read_text()
+
+
+def charts(html):
+    found = re.findall(r'<figure><h3>([^<]*).*?application/json">(.*?)</script>', html, re.S)
+    return {unescape(title).strip(): json.loads(data)["lines"] for title, data in found}
+
+
+def gpu_log(folder, name="0"):
+    rows = heating(200, lambda t: 100 if t < 40 else 690, gpu=name)
+    rows = [(*row, "NVIDIA H100 80GB HBM3") for t, row in enumerate(rows) if not 90 <= t < 120]
+    return write(folder, table(rows, "timestamp,gpu,temp_c,power_w,name")), rows
+
+
+def test_a_log_is_drawn_as_it_was_read_with_its_gap(tmp_path):
+    log, rows = gpu_log(tmp_path)
+    result, html = report(tmp_path, "replay", log)
+    measured, predicted = charts(html)["Whichever GPU is hottest"]
+    assert measured["value"][:90] == pytest.approx([row[2] for row in rows[:90]], abs=0.01)
+    assert set(measured["value"][92:120]) == set(predicted["value"][:30]) == {None}
+    assert f"{result['forecast_rmse_30s_k']:.2f} K" in html
+    assert "Estimated saving: none" in html
+    assert "Only under an assumption" in html
+    assert result["missing_levers"][0] in html
+    assert not re.search(r"(src|href)=|https?:", html)
+    assert result == json.loads(invoke("replay", log, "--json").stdout)
+
+
+def test_in_a_browser_every_chart_is_drawn_and_names_stay_text(tmp_path):
+    chromium = need_program("chromium")
+    rows = "".join(f"2026-01-01 00:00:{s:02},{20 + s % 3}\n" for s in range(60))
+    facility = tmp_path / "facility.csv"
+    facility.write_text(f"time,{NASTY} (°C)\n{rows}")
+    _, html = report(tmp_path, "replay", facility)
+    assert "<b>x" not in html
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
+    flags += [f"--user-data-dir={tmp_path}/profile", "--virtual-time-budget=60000", "--dump-dom"]
+    page = (tmp_path / "report.html").as_uri()
+    dom = subprocess.run([chromium, *flags, page], capture_output=True, text=True, check=True)
+    body = dom.stdout.rpartition("<main>")[2].partition("</main>")[0]
+    assert body.count("js-plotly-plot") == len(charts(html)) == 1
+    (label,) = re.findall(r'<text class="legendtext"(?:"[^"]*"|[^">])*>(.*?)</text>', body)
+    assert "<" not in label
+    assert unescape(label).startswith(NASTY)
+
+
+def test_a_journal_shows_its_moves_and_its_steering(tmp_path):
+    with Run(tmp_path) as run:
+        run.advance(150, wait=False)
+    result, html = report(tmp_path, "replay", run.path)
+    assert "Journal of an active run" in html
+    assert "units.ahu-1.setpoint" in html
+    assert {"Setpoint", "Clock ceiling", "Instances taking requests"} <= set(charts(html))
+    ceilings = charts(html)["Clock ceiling"][0]["low"]
+    assert min(filter(None, ceilings)) == min(g["lowest_clock_mhz"] for g in result["by_gpu"])
+    assert result["saving"]["job"]["saved_share"]["low"] > 0
+
+
+def test_a_simulation_draws_the_power_that_it_totals(tmp_path):
+    result, html = report(tmp_path, "simulate", "--gpus", 16, "--hours", 0.1)
+    lines = charts(html)["Total power"]
+    assert [line["name"] for line in lines] == ["coldaisle", "static"]
+    for line in lines:
+        power_kw = [value for value in line["value"] if value]
+        total_kwh = result["controllers"][line["name"]]["total_energy_kwh"]
+        assert 0.1 * sum(power_kw) / len(power_kw) == pytest.approx(total_kwh, rel=0.03)
+
+
+def test_no_input_is_overwritten_and_a_failure_leaves_the_old_report(tmp_path):
+    log, _ = gpu_log(tmp_path)
+    before, old = log.read_bytes(), tmp_path / "old.html"
+    old.write_text("old")
+    (link := tmp_path / "link.html").symlink_to(log)
+    for arguments, message in (
+        (("replay", log, "--report", link), "also an input"),
+        (("simulate", "--trace", log, "--report", log), "also an input"),
+        (("replay", log, "--report", old, "--out", old), "are both"),
+        (("replay", log, "--report", tmp_path / "no" / "r.html"), "--report"),
+        (("replay", tmp_path / "absent.csv", "--report", old), "absent.csv"),
+    ):
+        assert message in str(invoke(*arguments).exception)
+    assert (log.read_bytes(), old.read_text()) == (before, "old")
+    assert not list(tmp_path.glob(".*"))
