@@ -35,7 +35,7 @@ class Pools:
 
     def count(self, members: Bools) -> Floats:
         """For each instance, how many of its pool are among `members`."""
-        return np.bincount(self._pool, members)[self._pool]
+        return np.bincount(self._pool, members).astype(float, copy=False)[self._pool]
 
     def any(self, members: Bools) -> Bools:
         return self.count(members) > 0

@@ -55,6 +55,7 @@ _PLAUSIBLE = {
     Role.COOLING_LIMIT: (0.0, 2e9, _INF),
 }
 _NEVER_STILL = Role.INLET, Role.SUPPLY, Role.RETURN, Role.BUDGET_POWER
+_STEERING_MOST = 1e9
 # Only the first may be infinite.
 _STEERING_FIELDS = (
     "concurrency",
@@ -205,6 +206,8 @@ class Screen:
         self, sensors: SensorReadings, now_s: float
     ) -> tuple[SensorReadings, SensorMemory]:
         memory = self.state.sensors
+        if not len(sensors.value):
+            return sensors, memory
         values = np.where(self._flag, np.sign(np.abs(sensors.value)), sensors.value)[None]
         history = judge(
             self._sensor_rules, memory.history, values, sensors.age_s, sensors.quality, now_s
@@ -221,6 +224,8 @@ class Screen:
 
     def _actuators(self, actuators: ActuatorReadings) -> ActuatorReadings:
         value = actuators.value
+        if not len(value):
+            return actuators
         plausible = (value >= self._setting_low) & (value <= self._setting_high)
         recent = actuators.age_s <= self._limits.point_stale_after_s
         if (plausible & recent).all() and not actuators.quality.any():
@@ -229,6 +234,8 @@ class Screen:
         return replace(actuators, quality=quality, value=np.where(quality, np.nan, value))
 
     def _serving(self, serving: ServingReadings) -> ServingReadings:
+        if not len(serving.age_s):
+            return serving
         values = np.array(
             (serving.running, serving.waiting, serving.prompt_tokens, serving.output_tokens), float
         )
@@ -249,7 +256,7 @@ class Screen:
             return self._unread
         values = np.array([getattr(steering, name) for name in _STEERING_FIELDS], float)
         variant = steering.variant
-        wild = (values < 0).any(0) | (values[1:] == _INF).any(0)
+        wild = (values < 0).any(0) | (values[1:] > _STEERING_MOST).any(0)
         wild |= (variant > self._variants) | (variant > np.floor(variant))
         present = ~np.isnan(steering.weight)
         recent = np.abs(steering.age_s) <= self._limits.serving_stale_after_s

@@ -110,7 +110,7 @@ class SteeringRules:
         serving = self._keep_capacity(draft, state, seen, held, now_s)
         asked = self._switch(draft, state, seen, serving)
         if not seen.usable.all():
-            _leave_alone(draft, state, seen)
+            _leave_alone(draft, state, seen, released)
         draft.verdict[self._no_levers] = Verdict.DISABLED.value
 
         weight, switching = draft.weight, seen.switching | asked
@@ -125,7 +125,7 @@ class SteeringRules:
             switching_s=np.where(switching, now_s, state.switching_s),
             switching=switching,
         )
-        return after, self._writes(after, released, seen.usable, draft.verdict)
+        return after, self._writes(after, released, draft.verdict)
 
     def _see(self, state: SteeringState, screened: Snapshot) -> _Seen:
         read, serving = screened.steering, screened.serving
@@ -222,26 +222,24 @@ class SteeringRules:
         draft.variant = np.where(asked, draft.variant, standing)
         return asked
 
-    def _writes(
-        self, state: SteeringState, released: Bools, usable: Bools, verdict: Codes
-    ) -> SteeringWrites:
+    def _writes(self, state: SteeringState, released: Bools, verdict: Codes) -> SteeringWrites:
         routed, limited = state.weight < 1, state.concurrency < np.inf
         switched = self._switchable & (state.variant > 0)
-        # A writer that cannot see an instance can still hand it back, unless that takes a switch.
-        busy = switched | (self._route & state.switching) | (usable & (routed | limited))
-        release = self._no_levers | (released & ~busy)
         return SteeringWrites(
-            np.where(routed & ~release, state.weight, np.nan),
-            np.where(limited & ~release, state.concurrency, np.nan),
+            np.where(routed, state.weight, np.nan),
+            np.where(limited, state.concurrency, np.nan),
             np.where(switched, state.variant, np.nan),
-            release,
+            self._no_levers | (released & ~(routed | limited | switched)),
             verdict,
         )
 
 
-def _leave_alone(draft: _Draft, state: SteeringState, seen: _Seen) -> None:
-    draft.weight = np.where(seen.usable, draft.weight, state.weight)
-    draft.concurrency = np.where(seen.usable, draft.concurrency, state.concurrency)
+def _leave_alone(draft: _Draft, state: SteeringState, seen: _Seen, released: Bools) -> None:
+    """What we cannot see or move holds. It can still be handed back, unless that takes a switch."""
+    free = released & ~(seen.switching | state.switching | (state.variant > 0))
+    draft.weight = np.where(seen.usable, draft.weight, np.where(free, 1.0, state.weight))
+    concurrency = np.where(free, np.inf, state.concurrency)
+    draft.concurrency = np.where(seen.usable, draft.concurrency, concurrency)
     draft.variant = np.where(seen.usable, draft.variant, state.variant)
     draft.verdict[~seen.usable] = Verdict.NO_READ_BACK.value
     draft.verdict[seen.other] = Verdict.OTHER_WRITER.value

@@ -6,6 +6,7 @@ from numpy import inf, nan
 from numpy.testing import assert_array_equal
 
 from coldaisle.models.snapshot import Holder, Quality, SteeringReadings
+from coldaisle.safety.approved import SteeringWrites
 from coldaisle.safety.verdict import Verdict
 from tests.safety.rig import Rig
 from tests.safety.router import FAST, POOL, POOR, ROUTED, RouterRig
@@ -69,6 +70,12 @@ def test_a_pool_with_no_router_is_never_steered():
     assert np.isnan((writes.weight, writes.concurrency, writes.variant)).all()
     assert writes.verdict.tolist() == [Verdict.DISABLED] * 8
     assert Rig().step().steering.weight.shape == (0,)
+
+
+def test_an_empty_approval_leaves_everything_as_found():
+    writes = SteeringWrites.none(3)
+    assert_array_equal((writes.weight, writes.concurrency, writes.variant), np.full((3, 3), nan))
+    assert not writes.release.any()
 
 
 def test_the_bms_takes_back_its_own_zone():
@@ -153,6 +160,16 @@ def test_an_instance_that_may_have_work_does_not_switch(busy):
     busy(rig)
     writes = rig.steer({0: 0}, variant={0: FAST}, steps=20)
     assert np.isnan(writes.variant[0]) and writes.verdict[0] == Verdict.UNDRAINED
+
+
+def test_a_hand_back_made_blind_may_yet_reopen_an_instance():
+    rig = RouterRig()
+    rig.steer({0: 0}, steps=5)
+    rig.router.age_s[:], rig.obey = 999, False
+    rig.steer(hand_back=True)
+    rig.router.age_s[:] = 0
+    assert np.isnan(rig.steer({0: 0}, variant={0: FAST}, steps=2).variant[0])
+    assert rig.steer({0: 0}, variant={0: FAST}).variant[0] == FAST
 
 
 def test_a_switch_runs_to_its_end_with_no_weight():

@@ -3,7 +3,7 @@
 import warnings
 
 import numpy as np
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from coldaisle.models.commands import Proposal, Steering
@@ -40,6 +40,7 @@ def review(rig, snapshot, proposal):
 
 @QUICK
 @given(seed=st.integers(0, 2**32), loss=st.sampled_from([0, 0.3, 0.7]), kept=st.booleans())
+@example(seed=71, loss=0.7, kept=False)
 def test_no_lost_or_late_write_drains_a_pool_or_switches_a_busy_instance(seed, loss, kept):
     rig = RouterRig({"pools.chat": POOL | {"peak_instances": 5, "peak_concurrency": 20}})
     rng, router, posted = np.random.default_rng(seed), rig.router, []
