@@ -98,7 +98,7 @@ class StepTest:
         if state.stage < 0:
             return proposal, ()
         if proposal.hand_back:
-            return proposal, self._abort("the controller has handed back")
+            return proposal, self.abort("the controller has handed back")
         if state.stage >= len(self._stages):
             self.state = StepTestState()
             message = "the step test is over: run `coldaisle calibrate` on the journal"
@@ -120,12 +120,12 @@ class StepTest:
     def watch(self, events: tuple[Event, ...], tripped: bool) -> tuple[Event, ...]:
         """After the interlock. Any fail-safe or trip, in any zone, ends the whole test."""
         if self.state.stage >= 0 and (tripped or any(e.kind in _ALARMS for e in events)):
-            return self._abort("a trip is latched" if tripped else "something is in fail-safe")
+            return self.abort("a trip is latched" if tripped else "something is in fail-safe")
         return ()
 
-    def _abort(self, cause: str) -> tuple[Event, ...]:
-        self.state = StepTestState()
-        return (Event("warning", "step_test_aborted", "controller", cause),)
+    def abort(self, cause: str) -> tuple[Event, ...]:
+        running, self.state = self.state.stage >= 0, StepTestState()
+        return (Event("warning", "step_test_aborted", "controller", cause),) if running else ()
 
     def _next(self, event: Event) -> tuple[Event, ...]:
         self.state = StepTestState(self.state.stage + 1)

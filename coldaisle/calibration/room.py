@@ -62,7 +62,8 @@ class _Trend:
 
     def modelled_return_c(self, room: Room, tau_s: float, drop: float) -> Floats:
         flow = self.fan * self.running_share
-        target_c = self.supply_c + drop * room.coil_drop_k(self.heat_w, flow)
+        heat_w = self.heat_w + room.fan_w * self.running_share * self.fan**3
+        target_c = self.supply_c + drop * room.coil_drop_k(heat_w, flow)
         return self.lag(target_c, tau_s / flow)
 
 
@@ -169,14 +170,12 @@ def _cooling(
         "supply air": trend.supply_c,
     }
     lacking = _lacking(needs)
-    # The room stores heat while it warms, and the units' fans add their own.
-    fans_w = room.fan_w * trend.running_share * trend.fan**3
-    heated = replace(trend, heat_w=trend.heat_w + fans_w)
     k_per_w = room.coil_drop_k(1.0, trend.fan * trend.running_share)
 
     @lru_cache(maxsize=4)
     def removed_w(tau_s: float) -> Floats:
-        watts: Floats = (heated.modelled_return_c(room, tau_s, 1.0) - trend.supply_c) / k_per_w
+        """Less than the heat while the room warms, and more while it cools."""
+        watts: Floats = (trend.modelled_return_c(room, tau_s, 1.0) - trend.supply_c) / k_per_w
         return watts
 
     def residuals(at: Mapping[str, float]) -> Floats:

@@ -38,6 +38,7 @@ class Coldaisle:
         self.timings = Timings()
         self._hall = hall
         self._offline = OfflineLoop(hall.layout)
+        self.loop = self._offline.loop
 
     def act(self) -> Decision:
         offline, snapshot = self._offline, self._hall.read()

@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from coldaisle.calibration.use import report_strangers, seed
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.hall import Hall, Totals
 from coldaisle.loop import Decision
-from coldaisle.simulation.controllers import CONTROLLERS
+from coldaisle.simulation.controllers import CONTROLLERS, Coldaisle
 from coldaisle.simulation.setup import Setup
 
 Watcher = Callable[[Hall, Decision | None], None]
@@ -45,6 +46,11 @@ def simulate(setup: Setup, controller: str, watch: Watcher | None = None) -> Out
         setup.weather,
     )
     contender = CONTROLLERS[controller](hall)
+    if isinstance(contender, Coldaisle):
+        report_strangers(contender.loop, setup.model)
+        seed(contender.loop, setup.model)
+        if setup.step_test:
+            contender.loop.step_test.start()
     warnings: Counter[str] = Counter()
     while (left_s := hall.duration_s - hall.time_s) > 1e-6:
         decision = contender.act()

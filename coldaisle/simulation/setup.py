@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from coldaisle.calibration.model import Model
 from coldaisle.config.site import Site
 
 
@@ -18,3 +19,6 @@ class Setup:
     trace: Path | None = None
     rates: Path | None = None
     weather: Path | None = None
+    model: Model | None = None
+    """Seeds the controller's learners. `site` already holds its tables."""
+    step_test: bool = False
