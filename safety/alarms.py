@@ -1,7 +1,7 @@
 """Turns standing conditions into events: one when a condition starts, and one when it ends."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
@@ -59,6 +59,13 @@ _NEWS: dict[int, tuple[_Level, str, str]] = {
         "the lowest caps may exceed its limit",
     ),
 }
+_NEED_A_READING = (
+    Alarm.OTHER_WRITER,
+    Alarm.UNWRITABLE,
+    Alarm.REFUSED,
+    Alarm.WRITE_BUDGET,
+    Alarm.UNATTENDED,
+)
 _OF_HOLDER = np.zeros(256, np.uint8)
 _OF_HOLDER[[Holder.OTHER, Holder.UNWRITABLE, Holder.REFUSED]] = (
     Alarm.OTHER_WRITER,
@@ -100,7 +107,8 @@ def report(layout: Layout, before: Alarms, now: Alarms, events: list[Event]) -> 
         (before.instances, now.instances, lambda i: f"{layout.instances[i].name} in its router"),
     )
     for old, new, subject_of in subjects:
-        events += (_event(subject_of(i), "", old[i], new[i]) for i in _changed(old, new))
+        for i in _changed(old, new):
+            events += _events(subject_of(i), "", old[i], new[i])
 
     alike: dict[tuple[int, int, int], list[str]] = defaultdict(list)
     for i in _changed(before.gpus, now.gpus):
@@ -108,16 +116,19 @@ def report(layout: Layout, before: Alarms, now: Alarms, events: list[Event]) -> 
         index = i - layout.servers[server].slots.start
         alike[server, before.gpus[i], now.gpus[i]].append(str(index))
     for (server, was, code), indices in alike.items():
-        events.append(_event(layout.servers[server].name, f"GPU {', '.join(indices)}: ", was, code))
+        events += _events(layout.servers[server].name, f"GPU {', '.join(indices)}: ", was, code)
 
 
 def _changed(before: Codes, now: Codes) -> list[int]:
     return [] if before.tobytes() == now.tobytes() else np.flatnonzero(before != now).tolist()
 
 
-def _event(subject: str, prefix: str, was: int, code: int) -> Event:
+def _events(subject: str, prefix: str, was: int, code: int) -> Iterator[Event]:
+    """Only the foremost alarm is known, so one that is outranked is not said to have ended."""
+    trusted_again = Alarm.NONE < was <= Alarm.IMPLAUSIBLE and code in _NEED_A_READING
+    if not code or trusted_again or was in (Alarm.GUARD, Alarm.BUDGET_EXCEEDED):
+        _, kind, message = _NEWS[was]
+        yield Event("info", f"{kind}_ended", subject, f"{prefix}no longer so: {message}")
     if code:
         level, kind, message = _NEWS[code]
-        return Event(level, kind, subject, prefix + message)
-    _, kind, message = _NEWS[was]
-    return Event("info", f"{kind}_ended", subject, f"{prefix}no longer so: {message}")
+        yield Event(level, kind, subject, prefix + message)

@@ -137,3 +137,11 @@ def test_a_clock_above_its_ceiling_is_reported():
     assert rig.events == []
     rig.run(120, mhz=1200)
     assert rig.news("ceiling_ignored") == [("a1", "GPU 0: runs faster than its clock ceiling")]
+
+
+def test_a_bad_reading_is_said_to_end_even_if_another_alarm_follows():
+    rig = Rig()
+    rig.gpus.holder[0], rig.gpus.quality[0] = Holder.UNWRITABLE, Quality.FAULT
+    rig.step()
+    rig.gpus.quality[0] = Quality.GOOD
+    assert [event.kind for event in rig.step().events] == ["untrusted_reading_ended", "unwritable"]
