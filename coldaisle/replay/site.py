@@ -192,8 +192,11 @@ def _cut_down(full: Layout, gpus: Sequence[Gpu], fed: dict[str, int], notes: lis
             f"{len(points) - len(fed)} of the site's {len(points)} building points have no log, "
             "and are left out, as is a zone with none: --map gives a column its site-file key"
         )
+    shown_gpus = {(group.names, index) for group in servers for index in range(group.gpus)}
+    whole = (i for i in site.instances if all(shown_gpus.issuperset(on) for _, on in i.each()))
     return site.model_copy(
         update={
+            "instances": tuple(whole),
             "zones": zones,
             "units": units,
             "budgets": {n: only_fed(f"budgets.{n}", b) for n, b in site.budgets.items()},
