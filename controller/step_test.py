@@ -119,9 +119,9 @@ class StepTest:
 
     def watch(self, events: tuple[Event, ...], tripped: bool) -> tuple[Event, ...]:
         """After the interlock. Any fail-safe or trip, in any zone, ends the whole test."""
-        if self.state.stage >= 0 and (tripped or any(e.kind in _ALARMS for e in events)):
-            return self.abort("a trip is latched" if tripped else "something is in fail-safe")
-        return ()
+        if alarm := next((event for event in events if event.kind in _ALARMS), None):
+            return self.abort(f"{alarm.subject}: {alarm.message}")
+        return self.abort("a trip is latched") if tripped else ()
 
     def abort(self, cause: str) -> tuple[Event, ...]:
         running, self.state = self.state.stage >= 0, StepTestState()

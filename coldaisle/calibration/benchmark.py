@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from coldaisle.calibration.fit import Fit, Problem, solve
+from coldaisle.calibration.fit import Fit, Problem, percent_off, solve
 from coldaisle.calibration.work import engine_of, latency_unknowns
 from coldaisle.config.arrays import Floats
 from coldaisle.config.errors import InputError
@@ -50,10 +50,10 @@ def fit_benchmark(
 
     def decode(at: Mapping[str, float]) -> Floats:
         step_s = pacing(at).empty_step_s + batch * pacing(at).step_s_per_request
-        return 100 * np.log(token_ms / 1e3 / step_s)
+        return percent_off(token_ms / 1e3, step_s)
 
     def prefill(at: Mapping[str, float]) -> Floats:
-        return 100 * np.log(prompt_ms / 1e3 / (pacing(at).empty_step_s + pacing(at).prompt_s))
+        return percent_off(prompt_ms / 1e3, pacing(at).empty_step_s + pacing(at).prompt_s)
 
     remedy = "runs at more prompt and batch sizes"
     per_token, *per_step = latency_unknowns(model, remedy, "a benchmark table has one clock")

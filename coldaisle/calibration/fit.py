@@ -122,7 +122,7 @@ def solve(problem: Problem, later: Bools | None = None, driver: Floats | None = 
     if not (wanted & open_).any():
         return problem.refused("")
     known = np.isfinite(_errors(problem, np.zeros(len(unknowns))))
-    later = later_rows(known.any(axis=1), driver) if later is None else later
+    later = later_rows(known.sum(axis=1) > 0, driver) if later is None else later
     fitted, held = known & ~later[:, None], known & later[:, None]
     if fitted.any(axis=1).sum() < 2 * _LEAST_ROWS or held.any(axis=1).sum() < _LEAST_ROWS:
         return problem.refused("too few usable readings to fit on some and check on the rest")
@@ -197,6 +197,11 @@ def _scatter(errors: Floats, count: int) -> tuple[float, float]:
     alike = min(max(float((errors[1:] * errors[:-1]).sum()) / square, 0.0), 0.99)
     by_block = sum(float(block.sum()) ** 2 for block in np.array_split(errors, _BLOCKS)) / square
     return (square / count) ** 0.5, max((1 + alike) / (1 - alike), by_block)
+
+
+def percent_off(measured: Floats, modelled: Floats) -> Floats:
+    """By logarithms, so that double and half count alike."""
+    return 100 * np.log(measured / modelled)
 
 
 def swing(values: Floats) -> float:

@@ -52,7 +52,7 @@ class _Trend:
             elif toward == toward:
                 value += share * (toward - value)
             path.append(value)
-        return np.array(path) + 0 * target
+        return np.where(np.isnan(target), np.nan, path)
 
     def growth(self, error: Floats) -> Floats:
         """Over five minutes. The controller tracks a standing offset, so that is no error."""

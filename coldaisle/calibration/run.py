@@ -16,7 +16,7 @@ from coldaisle.config.errors import InputError
 from coldaisle.config.priors import PoolModel
 from coldaisle.config.site import Site
 from coldaisle.drivers.logs import LogOptions, open_logs
-from coldaisle.journal.store import is_journal
+from coldaisle.replay.run import is_journal_file
 
 Progress = Callable[[float], None]
 
@@ -76,7 +76,7 @@ class Calibration:
 def calibrate(request: Request, progress: Progress = lambda _: None) -> Calibration:
     """Raises InputError."""
     result, site = Calibration(), request.site
-    journals = [path for path in request.paths if _is_journal(path)]
+    journals = [path for path in request.paths if is_journal_file(path)]
     tables = [path for path in request.paths if path not in journals and is_benchmark(path)]
     logs = [path for path in request.paths if path not in (*journals, *tables)]
     if len(tables) > 1:
@@ -103,13 +103,6 @@ def calibrate(request: Request, progress: Progress = lambda _: None) -> Calibrat
                 _fit(recording, site is not None, result, progress)
     result.fits += benchmarks
     return result
-
-
-def _is_journal(path: Path) -> bool:
-    try:
-        return path.is_file() and is_journal(path)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
 
 
 def _benchmark(path: Path, request: Request, site: Site | None) -> list[Fit]:

@@ -17,7 +17,7 @@ from coldaisle.drivers.logs import Description, Logs
 from coldaisle.journal.reader import read_snapshots
 from coldaisle.models.snapshot import Snapshot, SteeringReadings
 from coldaisle.replay.site import Seating, seat
-from coldaisle.replay.steps import _snapshots
+from coldaisle.replay.steps import chunk_snapshots
 from coldaisle.safety.screen import Screen
 
 _UNIT_KEYS = {"supply": "supply_air", "return": "return_air", "setpoint": "setpoint", "fan": "fan"}
@@ -77,7 +77,7 @@ def _recording(logs: Logs, seating: Seating, steps: int) -> Recording:
     def snapshots() -> Iterator[Snapshot]:
         chunks = (c if uuids else replace(c, gpu={}) for c in logs.chunks())
         return _screened(
-            layout, (s for c in chunks for s in _snapshots(c, log.start_s, blank, seating))
+            layout, (s for c in chunks for s in chunk_snapshots(c, log.start_s, blank, seating))
         )
 
     return Recording(layout, steps, snapshots, seating.notes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from coldaisle.calibration.fit import Fit, Gap, Problem, Unknown, solve, swing
+from coldaisle.calibration.fit import Fit, Gap, Problem, Unknown, percent_off, solve, swing
 from coldaisle.calibration.heat import gpu_types_of
 from coldaisle.calibration.rows import Rows
 from coldaisle.config.arrays import Floats, group_mean, group_min
@@ -166,7 +166,7 @@ class Serving:
         tpot_s = windows.batch / windows.output_per_s
 
         def residuals(at: Mapping[str, float]) -> Floats:
-            return 100 * np.log(tpot_s / windows.pacing(at, knee_clock).tpot_s(windows.batch))
+            return percent_off(tpot_s, windows.pacing(at, knee_clock).tpot_s(windows.batch))
 
         slow = (windows.clock < knee_clock + _NEAR_KNEE).any()
         unknowns = latency_unknowns(

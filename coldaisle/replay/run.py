@@ -38,7 +38,7 @@ def replay(
     model: Model | None = None,
 ) -> dict[str, Any]:
     """The summary, as plain data. Raises InputError."""
-    if any(map(_is_journal, paths)):
+    if any(map(is_journal_file, paths)):
         if len(paths) > 1 or site or model or options != LogOptions():
             raise InputError(
                 "a journal has its own site, model and times: replay it alone, without those flags"
@@ -68,7 +68,7 @@ def replay(
         return summary.as_json(log, (*seating.notes, _OPEN_LOOP))
 
 
-def _is_journal(path: Path) -> bool:
+def is_journal_file(path: Path) -> bool:
     try:
         return path.is_file() and is_journal(path)
     except OSError as error:

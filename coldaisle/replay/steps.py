@@ -58,7 +58,7 @@ def log_steps(logs: Logs, seating: Seating, model: Model | None = None) -> Itera
     uuids = np.array([gpu.uuid or f"log-{i}" for i, gpu in enumerate(log.gpus)], "U48")
     blank = replace(blank, gpus=replace(blank.gpus, uuid=uuids))
     for chunk in logs.chunks():
-        snapshots = _snapshots(chunk, log.start_s, blank, seating)
+        snapshots = chunk_snapshots(chunk, log.start_s, blank, seating)
         for time_s, snapshot in zip(chunk.time_s.tolist(), snapshots, strict=True):
             decision = loop.step(snapshot)
             temp_c = snapshot.gpus.temp_c
@@ -81,7 +81,7 @@ def _quality(values: Floats) -> Codes:
     return np.isnan(values).astype(np.uint8) * np.uint8(Quality.MISSING)
 
 
-def _snapshots(
+def chunk_snapshots(
     chunk: Chunk, start_s: float, blank: Snapshot, seating: Seating
 ) -> Iterator[Snapshot]:
     gpus: dict[str, NDArray[Any]] = dict(chunk.gpu)
