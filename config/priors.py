@@ -48,5 +48,5 @@ class ZoneModel(Section):
     server_airflow_m3_s_per_kw: Positive = 0.06
     server_power_per_k: NonNegative = 0.004
     """Growth of server power (fans and leakage) for each K of inlet above 23 °C."""
-    server_slope_per_k: Annotated[float, Field(ge=-0.2, le=0.2)] = 0.0
+    server_slope_per_k: Annotated[float, Field(ge=0, le=0.2)] = 0.0
     """Further growth for each K of inlet, however cold the air."""

@@ -20,7 +20,7 @@ from room import STEP_S, Case, PlantError, Reading, run
 
 _WEATHER = Path(pyenergyplus.__file__).parent / "data" / "weather"
 _SETPOINT = "units.crac.setpoint"
-_DAY = 86_400 // STEP_S
+_END_STEPS = 12 * 3600 // STEP_S
 _INLET_MAX_C = 27.0
 
 
@@ -73,7 +73,7 @@ def load_curve(mean: float, swing: float, jobs: float, seed: int) -> Callable[[f
 def summary(readings: list[Reading]) -> dict[str, float]:
     return {
         "whole_run_kw": sum(r.total_w for r in readings) / len(readings) / 1e3,
-        "last_day_kw": sum(r.total_w for r in readings[-_DAY:]) / _DAY / 1e3,
+        "end_kw": sum(r.total_w for r in readings[-_END_STEPS:]) / _END_STEPS / 1e3,
         "max_inlet_c": max(r.inlet_c for r in readings),
         "final_setpoint_c": readings[-1].setpoint_c,
     }
@@ -126,17 +126,17 @@ def main() -> None:
 
     fixed = [name for name in results if name != "coldaisle"]
     allowed = [name for name in fixed if results[name]["max_inlet_c"] <= _INLET_MAX_C] or fixed
-    best = min(allowed, key=lambda name: results[name]["last_day_kw"])
-    excess = results["coldaisle"]["last_day_kw"] / results[best]["last_day_kw"] - 1
+    best = min(allowed, key=lambda name: results[name]["end_kw"])
+    excess = results["coldaisle"]["end_kw"] / results[best]["end_kw"] - 1
     if given.json:
-        print(json.dumps({"runs": results, "best_fixed": best, "last_day_excess": excess}))
+        print(json.dumps({"runs": results, "best_fixed": best, "end_excess": excess}))
         return
     print(
-        f"{'':16}{'whole run, kW':>15}{'last day, kW':>15}{'top inlet, °C':>15}{'ends at, °C':>15}"
+        f"{'':16}{'whole run, kW':>15}{'last 12 h, kW':>15}{'top inlet, °C':>15}{'ends at, °C':>15}"
     )
     for name, figures in results.items():
         print(f"{name:16}" + "".join(f"{value:15.1f}" for value in figures.values()))
-    print(f"On the last day coldaisle drew {excess:+.1%} against the best allowed, {best}.")
+    print(f"In the last 12 h coldaisle drew {excess:+.1%} against the best allowed, {best}.")
 
 
 if __name__ == "__main__":

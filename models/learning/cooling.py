@@ -24,10 +24,11 @@ _WINDOW_S = 300.0
 _SETTLED_K, _SETTLED_SHARE = 0.25, 0.05
 _LONGEST_GAP_S = 5400.0
 _MOVED_K = 0.2
+_STANDS_OUT_SD = 2.0
 # Shares of the power: the least error of the cooling model, and the least wander of the load.
 _COOLING_ERROR, _LOAD_WANDER = 0.02, 0.002
 _FIRST_ERROR = 0.1
-_SCATTER_KEEP = 0.92
+_SCATTER_KEEP, _SURPRISE = 0.92, 4.0
 # The inlet margin starts to grow at the first error, and is widest at the second.
 _POOR_SCATTER, _WIDEST_MARGIN_K = (0.1, 0.3), 1.0
 # Of the prior growth. A GPU's leakage is inside its own reading, so no meter tells it from load.
@@ -97,8 +98,9 @@ class CoolingLearner:
             ],
         )
         self._gpu_zone = self._meters.server_zone[layout.gpu_server]
-        # Without a budget's meter, the heat in the air stands in, unless it is the GPUs' own sum.
-        self._by_air = ~self._meters.has_it & ~self._meters.has_servers
+        # The heat in the air can stand in for a budget's meter, but only where we set the airflow.
+        fanned = np.isin(range(count), [a.zones[0] for a in layout.actuators if a.lever == "fan"])
+        self._by_air = fanned & ~self._meters.has_it & ~self._meters.has_servers
         self._outside = layout.sensors_with(Role.OUTSIDE)[0]
         rows, never = np.zeros((11, count)), zero - np.inf
         self._evidence = Evidence(
@@ -122,13 +124,18 @@ class CoolingLearner:
     def room(self) -> Room:
         log_cop, gain, loss, log_fan_w = self.cooling.state.mean.T
         slope, per_k, _ = self.growth.state.mean.T
+        # A change of load during a move mimics a slope, and few servers have one: it is believed
+        # only as far as it stands out of its own doubt. None draws less for being warmer.
+        shift = slope - self._prior.server_slope_per_k
+        doubt = _STANDS_OUT_SD**2 * self.growth.state.covariance[:, 0, 0]
+        slope = slope - shift * doubt / np.maximum(shift**2, doubt + 1e-12)
         return replace(
             self._prior,
             cop=np.exp(log_cop),
             cop_gain_per_k=gain,
             cop_loss_per_outside_k=loss,
             fan_w=np.exp(log_fan_w),
-            server_slope_per_k=slope,
+            server_slope_per_k=np.maximum(slope, 0),
             server_power_per_k=np.maximum(per_k, 0),
         )
 
@@ -220,7 +227,8 @@ class CoolingLearner:
         # At the first reading, nothing tells how much heat the room is storing.
         unknown = _FIRST_ERROR * (self._evidence.opened_s == -np.inf)
         noise = _COOLING_ERROR + scatter + stored + unknown
-        return _observe(self.cooling, span_s, error, gradient, noise, scatter)
+        self.cooling.observe(span_s, error, gradient, noise)
+        return _scatter(scatter, error, _COOLING_ERROR)
 
     def _learn_growth(self, span_s: float, mean: Floats, gap_s: Floats) -> Floats:
         before, scatter = self._evidence.steady, self._evidence.load_scatter
@@ -234,14 +242,12 @@ class CoolingLearner:
         predicted -= listed * _LEAKAGE_SHARE * self._prior.server_power_per_k * warmth_k
         change = 2 * (mean[_UNEXPLAINED] - before[_UNEXPLAINED]) / (mean[_IT] + before[_IT])
         noise = (_LOAD_WANDER + scatter) * np.sqrt(gap_s / _WINDOW_S)
-        after = _observe(self.growth, span_s, change - predicted, gradient, noise, scatter)
-        return np.where(np.abs(moved_k) < _MOVED_K, after, scatter)
+        self.growth.observe(span_s, change - predicted, gradient, noise)
+        still = np.abs(moved_k) < _MOVED_K
+        return _scatter(scatter, np.where(still, change - predicted, np.nan), _LOAD_WANDER)
 
 
-def _observe(
-    model: Parameters, span_s: float, error: Floats, gradient: Floats, noise: Floats, was: Floats
-) -> Floats:
-    """Learns, and returns the scatter: the error that doubt in the parameters does not explain."""
-    unexplained = np.maximum(error**2 - (2 * model.sd_along(gradient)) ** 2, 0)
-    model.observe(span_s, error, gradient, noise)
-    return np.sqrt(smooth(was**2, unexplained, _SCATTER_KEEP))
+def _scatter(was: Floats, error: Floats, least: float) -> Floats:
+    """A running root mean square, which one surprise cannot take far."""
+    square = np.minimum(error**2, (_SURPRISE * (was + least)) ** 2)
+    return np.sqrt(smooth(was**2, square, _SCATTER_KEEP))
