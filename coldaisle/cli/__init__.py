@@ -1,10 +1,12 @@
 """The command line. Each command's module imports its heavy parts only when it runs."""
 
+import io
 import sys
 
 import typer
 
 from coldaisle.cli.agent import agent
+from coldaisle.cli.calibrate import calibrate
 from coldaisle.cli.certs import certs
 from coldaisle.cli.check import check
 from coldaisle.cli.clear import clear
@@ -12,6 +14,7 @@ from coldaisle.cli.cosim import cosim
 from coldaisle.cli.discover import discover
 from coldaisle.cli.export import export
 from coldaisle.cli.init import init
+from coldaisle.cli.keeper import keeper
 from coldaisle.cli.limit import limit
 from coldaisle.cli.plant import plant
 from coldaisle.cli.release import release
@@ -34,6 +37,7 @@ def _root() -> None:
 
 
 app.command()(replay)
+app.command()(calibrate)
 app.command()(init)
 app.command()(check)
 app.command()(discover)
@@ -43,6 +47,7 @@ app.command()(clear)
 app.command()(limit)
 app.command()(export)
 app.command()(agent)
+app.command()(keeper)
 app.command()(certs)
 app.command()(simulate)
 app.command()(cosim)
@@ -50,6 +55,8 @@ app.command()(plant)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # An ASCII terminal has no degree sign.
     try:
         app()
     except (InputError, RunError) as error:

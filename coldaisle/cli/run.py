@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from coldaisle.cli.address import parse_listen
+from coldaisle.cli.calibrate import ModelFile, StepTest
 from coldaisle.config.errors import InputError
 from coldaisle.config.loopback import is_loopback
 
@@ -25,20 +26,26 @@ def run(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Serve a status page and /metrics, on loopback."),
     ] = None,
+    model: ModelFile = None,
+    step_test: StepTest = False,
     json_logs: JsonLogs = False,
 ) -> None:
     """Run the gateway. Without --active it only reads, and logs what it would write."""
     if not duration > 0:
         raise InputError(f"--duration should be a positive number of seconds, not {duration:g}")
+    if step_test and not active:
+        raise InputError("--step-test moves setpoints and clocks, so it needs --active")
     address = None if listen is None else _loopback_address(listen)
 
     import asyncio
 
+    from coldaisle.calibration.model import read_model
     from coldaisle.daemon.service import run_gateway
     from coldaisle.logs import configure_logging
 
     configure_logging(json_logs)
-    asyncio.run(run_gateway(config, active, duration, address))
+    given = read_model(model) if model else None
+    asyncio.run(run_gateway(config, active, duration, address, given, step_test))
 
 
 def _loopback_address(listen: str) -> tuple[str, int]:

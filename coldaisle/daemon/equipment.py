@@ -1,20 +1,29 @@
 """Every driver for one layout, started, read, written and stopped as one."""
 
 import asyncio
+import math
 import resource
 from collections.abc import Awaitable
-
-import numpy as np
+from typing import Self
 
 from coldaisle.config.layout import Layout
 from coldaisle.config.site import Site
+from coldaisle.daemon.pods import probe_instances
 from coldaisle.drivers.agents.gateway import AgentSource, AgentWriter, probe_agents, release_agents
 from coldaisle.drivers.base import Clock, Source, Writer
 from coldaisle.drivers.dcgm import DcgmSource, probe_dcgm
 from coldaisle.drivers.field import FieldSource, FieldWriter, probe_field, release_field
+from coldaisle.drivers.pods import Pod
 from coldaisle.drivers.probe import ProbeResult
 from coldaisle.drivers.prometheus import PrometheusSource, probe_prometheus
-from coldaisle.drivers.serving import ServingSource, probe_serving
+from coldaisle.drivers.routing import (
+    RoutingSource,
+    RoutingWriter,
+    probe_routers,
+    release_routers,
+    switching_back_s,
+)
+from coldaisle.drivers.serving import ServingSource
 from coldaisle.logs import describe
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.safety.approved import Approved
@@ -30,22 +39,40 @@ class Equipment:
         self._layout, self._clock, self._active = layout, clock, active
         self._field, self._agents = FieldSource(layout, clock), AgentSource(layout, clock)
         self.prometheus = PrometheusSource(layout, clock, active=active)
+        self._routing = RoutingSource(layout, clock)
+        self._dcgm = DcgmSource(layout, clock, active=active)
+        self._serving = ServingSource(layout, clock, self._routing.port_offset)
         self._sources: tuple[Source, ...] = (
             self._field,
             self._agents,
             self.prometheus,
-            DcgmSource(layout, clock, active=active),
-            ServingSource(layout, clock),
+            self._dcgm,
+            self._serving,
+            self._routing,
         )
         self._writers: tuple[Writer, ...] = ()
         self._tasks: list[asyncio.Task[None]] = []
         self._closing: asyncio.Task[None] | None = None
 
+    def take_over(self, old: Self) -> None:
+        """Keeps the last metrics of every server and instance that has not changed."""
+        self.prometheus.table.take_over(old.prometheus.table)
+        self._dcgm.table.take_over(old._dcgm.table)
+        self._serving.take_over(old._serving)
+
+    def pods(self) -> dict[str, frozenset[Pod]]:
+        """By their GPU's UUID."""
+        return self.prometheus.table.pods(self._clock()) | self._dcgm.table.pods(self._clock())
+
     def start(self, record: Record) -> None:
         """In shadow, no writer ever exists."""
         _allow_sockets()
         if self._active:
-            self._writers = FieldWriter(self._field, record), AgentWriter(self._agents, record)
+            self._writers = (
+                FieldWriter(self._field, record),
+                AgentWriter(self._agents, record),
+                RoutingWriter(self._routing, record),
+            )
         self._tasks = [asyncio.create_task(source.run()) for source in self._sources]
 
     @property
@@ -67,7 +94,7 @@ class Equipment:
             writer.submit(approved)
 
     async def release(self) -> list[str]:
-        return await _released(*(writer.release() for writer in self._writers))
+        return await _released(self._layout.site, *(writer.release() for writer in self._writers))
 
     async def close(self) -> None:
         """Whatever is held stays held, and on record."""
@@ -88,26 +115,32 @@ def _allow_sockets() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def count_unread(snapshot: Snapshot) -> int:
-    """How many things have never answered."""
+def count_unread(snapshot: Snapshot, since_s: float = -math.inf) -> int:
+    """How many things have not answered since then."""
     parts = snapshot.gpus, snapshot.sensors, snapshot.actuators, snapshot.serving
-    return sum(int(np.isinf(part.age_s).sum()) for part in parts)
+    return sum(int((part.age_s >= snapshot.time_s - since_s).sum()) for part in parts)
 
 
 async def release_all(site: Site, record: Record) -> list[str]:
     """Hands back what the record shows, over new connections. Returns what could not be."""
     _allow_sockets()
-    return await _released(release_field(site, record), release_agents(site, record))
+    return await _released(
+        site,
+        release_field(site, record),
+        release_agents(site, record),
+        release_routers(site, record),
+    )
 
 
-async def _released(*releases: Awaitable[list[str]]) -> list[str]:
+async def _released(site: Site, *releases: Awaitable[list[str]]) -> list[str]:
     """One driver's fault or hang must not keep another from handing back."""
+    within_s = _HAND_BACK_S + switching_back_s(site)
 
     async def guarded(release: Awaitable[list[str]]) -> list[str]:
         try:
-            return await asyncio.wait_for(release, _HAND_BACK_S)
+            return await asyncio.wait_for(release, within_s)
         except TimeoutError:
-            return [f"a driver was still handing back after {_HAND_BACK_S:g} s"]
+            return [f"a driver was still handing back after {within_s:g} s"]
         except Exception as error:
             return [f"a driver failed while handing back: {describe(error)}"]
 
@@ -117,6 +150,6 @@ async def _released(*releases: Awaitable[list[str]]) -> list[str]:
 async def probe_all(layout: Layout) -> list[ProbeResult]:
     """Reads everything once, and writes nothing."""
     _allow_sockets()
-    probes = probe_field, probe_agents, probe_dcgm, probe_prometheus, probe_serving
+    probes = probe_field, probe_agents, probe_dcgm, probe_prometheus, probe_instances, probe_routers
     found = await asyncio.gather(*(probe(layout) for probe in probes))
     return [result for results in found for result in results]

@@ -9,6 +9,9 @@ from typing import TypeVar
 
 import structlog
 
+from coldaisle.calibration.memory import SAVE_PERIOD_S, Memory
+from coldaisle.calibration.model import Model
+from coldaisle.calibration.use import overlay
 from coldaisle.config.compute import ServerGroup
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
@@ -17,40 +20,61 @@ from coldaisle.config.site import Site
 from coldaisle.daemon.equipment import Equipment, count_unread, release_all
 from coldaisle.daemon.narrator import Narrator, log_event
 from coldaisle.daemon.planning import Planning
+from coldaisle.daemon.pods import PodWatch
 from coldaisle.daemon.state import State
 from coldaisle.daemon.status import Status
 from coldaisle.daemon.succession import inherit, with_adopted
 from coldaisle.drivers.base import Clock
 from coldaisle.journal.writer import Journal
+from coldaisle.levers import missing_levers
 from coldaisle.loop import Loop
-from coldaisle.models.commands import Event, Orders
+from coldaisle.models.commands import Event, Limit, Orders
 from coldaisle.notify import notify
 
 _FIRST_READINGS_S = 10.0
 _ADOPT_PERIOD_S = 60.0
 _WATCHDOG_PERIOD_S = 1.0
+_DATE_JUMP_S = 60.0
 
 _log = structlog.get_logger()
 _T = TypeVar("_T")
 
 
 class Gateway:
-    def __init__(self, path: Path, site: Site, state: State, clock: Clock, active: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        site: Site,
+        state: State,
+        clock: Clock,
+        active: bool,
+        model: Model | None = None,
+        step_test: bool = False,
+    ) -> None:
+        site, self._model = overlay(site, model), model
         self._path, self._state, self._clock, self._active = path, state, clock, active
         self._listed = site
         """As in the file, without adopted servers."""
         self._adopted: tuple[ServerGroup, ...] = ()
         self._adopt_s = -math.inf
         self._refused: tuple[ServerGroup, ...] = ()
+        self._pods = PodWatch(site)
         self._loop = Loop(Layout(site))
+        self._memory = Memory(state.folder, model)
+        self._memory.start(self._loop)
+        if step_test:
+            self._loop.step_test.start()
         self._loop.interlock.restore_trips(state.trips)
+        self._loop.interlock.restore_limits(state.limits)
         self._equipment = Equipment(self._loop.layout, clock, active)
         self._planning = Planning(site)
         self._narrator = Narrator(self._loop.layout, active)
         self._journal = Journal(site)
-        self._orders: list[tuple[str, asyncio.Event]] = []
+        self._orders: list[tuple[str | Limit, asyncio.Event]] = []
+        self._saving_limits = asyncio.Lock()
         self._trips_changed = asyncio.Event()
         self._steps = 0
+        self._date_ahead_s = 0.0
         self._reload_wanted = False
         self._stepped = asyncio.Event()
         self._status: Status
@@ -58,6 +82,13 @@ class Gateway:
     @property
     def trips(self) -> tuple[str, ...]:
         return self._loop.interlock.trips
+
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        return self._loop.interlock.limits
+
+    def explain(self, limit: Limit) -> Event:
+        return self._loop.interlock.explain(limit)
 
     async def status(self) -> Status:
         """As of the last step. It waits for the first."""
@@ -68,27 +99,50 @@ class Gateway:
         self._reload_wanted = True
 
     async def clear(self, name: str) -> None:
+        await self._order(name)
+
+    async def limit(self, limit: Limit) -> str:
+        await self._order(limit)
+        async with self._saving_limits:
+            try:
+                await asyncio.to_thread(self._state.keep_limits, self.limits)
+            except OSError as error:
+                return f"a restart will undo this, since state_dir cannot be written: {error}"
+        if self._active or limit.watts == math.inf:
+            return ""
+        return "the gateway runs in shadow: it notes the limit, but writes nothing to keep to it"
+
+    async def _order(self, order: str | Limit) -> None:
         judged = asyncio.Event()
-        self._orders.append((name, judged))
+        self._orders.append((order, judged))
         await judged.wait()
 
     async def run(self) -> None:
         """Until cancelled, or until anything fails. Either way, `close` must follow."""
         mode = "active" if self._active else "in shadow: nothing will be written"
         self._note(Event("info", "started", self._site.name, mode))
+        for sentence in missing_levers(self._loop.layout):
+            self._note(Event("info", "missing_lever", self._site.name, sentence))
         if self._state.held and not self._active:
             message = "an earlier run still holds these: stop, and run `coldaisle release`"
             self._note(Event("warning", "left_held", ", ".join(self._state.held[:10]), message))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_trips())
+            tasks.create_task(self._keep_learning())
             unread = 0
+            planning = tasks.create_task(self._planning.run())
             while True:
-                planning = tasks.create_task(self._planning.run())
                 await self._connect(unread)
                 notify(f"READY=1\nSTATUS={mode}")
                 loop, equipment = await self._control()
                 unread = count_unread(self._equipment.read())
-                planning.cancel()
+                # The planner knows nothing of instances, and is slow to start.
+                if loop.layout.site != self._site.model_copy(
+                    update={"instances": loop.layout.site.instances}
+                ):
+                    planning.cancel()
+                    self._planning = Planning(loop.layout.site)
+                    planning = tasks.create_task(self._planning.run())
                 await self._equipment.close()
                 self._install(loop, equipment)
 
@@ -106,6 +160,7 @@ class Gateway:
         self._note(Event("info", "stopped", self._site.name, outcome))
         await self._save(self._state.keep_trips, self.trips)
         await asyncio.to_thread(self._journal.close)
+        await self._save_learned()
         return left
 
     @property
@@ -113,18 +168,24 @@ class Gateway:
         return self._loop.layout.site
 
     async def _connect(self, unread: int) -> None:
-        """Waits for first readings: a step without them would put a healthy hall in fail-safe.
-
-        `unread` things are known not to answer, and the wait is well inside any running lease.
-        """
+        """Waits for first readings: a step without them would put a healthy hall in fail-safe."""
         if self._active:
             await self._save(self._state.keep_site, self._site)
+        async with self._saving_limits:
+            for event in map(self.explain, self._state.limits):
+                if event.kind == "limit_refused":
+                    self._note(Event("warning", "limit_dropped", event.subject, event.message))
+            await self._save(self._state.keep_limits, self.limits)
         self._equipment.start(self._state.record)
+        await self._await_readings(unread)
+
+    async def _await_readings(self, unread: int, since_s: float = -math.inf) -> None:
+        """`unread` things are known not to answer, and the wait is well inside a running lease."""
         wait_s = _FIRST_READINGS_S
         if self._active and self._steps:
             wait_s = min(wait_s, self._site.control.lease_s / 2)
         until_s = self._clock() + wait_s
-        while count_unread(self._equipment.read()) > unread and self._clock() < until_s:
+        while count_unread(self._equipment.read(), since_s) > unread and self._clock() < until_s:
             await self._rest(self._clock() + 0.05)
 
     async def _control(self) -> tuple[Loop, Equipment]:
@@ -137,22 +198,28 @@ class Gateway:
             if (late_s := self._clock() - due_s) > stall_s:
                 message = f"the gateway stood still for {late_s:.0f} s; reading again before acting"
                 self._note(Event("warning", "stalled", self._site.name, message))
-                due_s = self._clock() + control.period_s
+                await self._await_readings(count_unread(self._equipment.read()), self._clock())
+                due_s = self._clock()
             else:
                 self._step(due_s + stall_s)
-                if (successor := self._reload() or self._adopt()) is not None:
+                if successor := self._reload() or self._adopt() or self._follow_pods():
                     return successor
-                due_s += control.period_s
-                if 0 < self._clock() - due_s <= stall_s:
-                    due_s = self._clock()  # A missed step is not made up.
+                self._watch_date()
+                if self._clock() - due_s <= stall_s:
+                    # A missed step is not made up.
+                    due_s = max(due_s + control.period_s, self._clock())
             await self._rest(due_s)
 
     def _step(self, expires_s: float) -> None:
         snapshot, trips = self._equipment.read(), self.trips
+        self._pods.see(self._loop.layout, snapshot, self._equipment.pods())
         orders, self._orders = self._orders, []
-        clear = Orders(tuple(name for name, _ in orders))
-        decision = self._journal.step(self._loop, snapshot, self._planning.take(), clear)
-        if self._clock() <= expires_s:
+        given = Orders(
+            tuple(order for order, _ in orders if isinstance(order, str)),
+            tuple(order for order, _ in orders if isinstance(order, Limit)),
+        )
+        decision = self._journal.step(self._loop, snapshot, self._planning.take(), given)
+        if in_time := self._clock() <= expires_s:
             self._equipment.submit(decision.approved)
         else:
             self._note(Event("warning", "step_late", self._site.name, "its writes were dropped"))
@@ -174,7 +241,19 @@ class Gateway:
             journal_fault=self._journal.fault,
         )
         self._stepped.set()
-        self._narrator.tell(decision)
+        self._narrator.tell_events(decision.events)
+        if in_time:
+            self._narrator.tell_moves(decision)
+
+    def _watch_date(self) -> None:
+        ahead_s = time.time() - self._clock()
+        if abs(jump_s := ahead_s - self._date_ahead_s) > _DATE_JUMP_S:
+            message = (
+                f"the system's date moved by {jump_s:+.0f} s; control and the journal keep to "
+                "the old time until a restart"
+            )
+            self._note(Event("warning", "clock_jumped", self._site.name, message))
+        self._date_ahead_s = ahead_s
 
     async def _rest(self, until_s: float) -> None:
         """Only the control loop rests here, so the watchdog starves if it hangs anywhere else."""
@@ -190,7 +269,7 @@ class Gateway:
         self._reload_wanted = False
         notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
         try:
-            site = load_site(self._path)
+            site = overlay(load_site(self._path), self._model)
             if site.state_dir != self._site.state_dir:
                 raise InputError("state_dir: a change takes a restart")
             successor = self._prepare(site, self._adopted)
@@ -218,18 +297,33 @@ class Gateway:
         self._note(Event("info", "adopted", names, "seen in Prometheus, and matched by `adopt`"))
         return successor
 
+    def _follow_pods(self) -> tuple[Loop, Equipment] | None:
+        if (change := self._pods.take_change(self._clock())) is None:
+            return None
+        try:
+            successor = self._prepare(self._listed, self._adopted)
+        except InputError as error:
+            self._note(Event("error", "pods_refused", self._site.name, str(error)))
+            return None
+        self._note(Event("info", "pods_changed", self._site.name, change))
+        return successor
+
     def _prepare(self, listed: Site, adopted: tuple[ServerGroup, ...]) -> tuple[Loop, Equipment]:
         """Raises InputError while the running site is still untouched."""
         site = with_adopted(listed, adopted)
-        layout = Layout(site)
+        layout = Layout(self._pods.with_pods(site))
         successor = Loop(layout), Equipment(layout, self._clock, self._active)
+        self._pods.begin(site, layout.site)
         self._listed, self._adopted, self._refused = listed, site.servers[len(listed.servers) :], ()
         return successor
 
     def _install(self, loop: Loop, equipment: Equipment) -> None:
+        for event in self._loop.step_test.abort("the site has changed"):
+            self._note(event)
+        self._memory.carry(self._loop, loop)
         inherit(loop, self._loop)
+        equipment.take_over(self._equipment)
         self._loop, self._equipment = loop, equipment
-        self._planning = Planning(self._site)
         self._narrator = Narrator(loop.layout, self._active)
         self._journal.begin(self._site)
 
@@ -237,6 +331,15 @@ class Gateway:
         while await self._trips_changed.wait():
             self._trips_changed.clear()
             await self._save(self._state.keep_trips, self.trips)
+
+    async def _keep_learning(self) -> None:
+        while True:
+            await asyncio.sleep(SAVE_PERIOD_S)
+            await self._save_learned()
+
+    async def _save_learned(self) -> None:
+        if self._steps:
+            await asyncio.to_thread(self._memory.save, self._memory.collect(self._loop))
 
     async def _save(self, keep: Callable[[_T], None], value: _T) -> None:
         try:

@@ -11,6 +11,7 @@ from coldaisle.config.arrays import Floats, missing
 from coldaisle.config.layout import Layout
 from coldaisle.loop import Decision
 from coldaisle.models.commands import WHY_TEXT, Event, Why
+from coldaisle.models.snapshot import Holder
 from coldaisle.safety.verdict import Verdict
 
 _EVENTS_OF_A_KIND = 20
@@ -34,7 +35,9 @@ class GpuMove:
 
 def gpu_moves(decision: Decision) -> list[GpuMove]:
     approved = decision.approved
-    causes = decision.proposal.why.astype(np.int64) * 256 + approved.gpu_verdict
+    unwritable = decision.screened.gpus.holder == Holder.UNWRITABLE
+    verdicts = np.where(unwritable, Verdict.UNWRITABLE, approved.gpu_verdict)
+    causes = decision.proposal.why.astype(np.int64) * 256 + verdicts
     moves = []
     for cause in np.unique(causes):
         members = causes == cause
@@ -64,12 +67,11 @@ class Narrator:
         self._gpu_moves: list[GpuMove] = []
         self._gpus_told_s = -math.inf
 
-    def tell(self, decision: Decision) -> None:
-        self._tell_events(decision.events)
+    def tell_moves(self, decision: Decision) -> None:
         self._tell_settings(decision)
         self._tell_gpus(decision)
 
-    def _tell_events(self, events: tuple[Event, ...]) -> None:
+    def tell_events(self, events: tuple[Event, ...]) -> None:
         counts = Counter[str]()
         for event in events:
             counts[event.kind] += 1
@@ -100,7 +102,7 @@ class Narrator:
         quiet_s = decision.approved.time_s - self._gpus_told_s
         if quiet_s < _NEW_REASON_AFTER_S:
             return
-        moves = gpu_moves(decision)
+        moves = [move for move in gpu_moves(decision) if move.interlock != Verdict.DISABLED.text]
         told = {(move.reason, move.interlock) for move in self._gpu_moves}
         new_reason = any((move.reason, move.interlock) not in told for move in moves)
         if new_reason or (moves != self._gpu_moves and quiet_s >= _NEW_FIGURES_AFTER_S):

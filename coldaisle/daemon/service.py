@@ -6,6 +6,7 @@ import math
 import signal
 from pathlib import Path
 
+from coldaisle.calibration.model import Model
 from coldaisle.config.errors import RunError
 from coldaisle.config.load import load_site
 from coldaisle.daemon.clock import steady_clock
@@ -19,12 +20,17 @@ from coldaisle.notify import notify
 
 
 async def run_gateway(
-    path: Path, active: bool, duration_s: float, listen: tuple[str, int] | None
+    path: Path,
+    active: bool,
+    duration_s: float,
+    listen: tuple[str, int] | None,
+    model: Model | None = None,
+    step_test: bool = False,
 ) -> None:
     site, clock = load_site(path), steady_clock()
     async with contextlib.AsyncExitStack() as opened:
         state = opened.enter_context(State(site.state_dir))
-        gateway = Gateway(path, site, state, clock, active)
+        gateway = Gateway(path, site, state, clock, active, model, step_test)
         # The handlers stay in place, so that a second signal cannot cut a hand-back short.
         stop, on = asyncio.Event(), asyncio.get_running_loop().add_signal_handler
         on(signal.SIGTERM, stop.set)

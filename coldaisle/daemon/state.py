@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from coldaisle.config.errors import RunError
 from coldaisle.config.site import Site
+from coldaisle.drivers import routing
 from coldaisle.models.commands import Limit
 from coldaisle.safety.record import Record
 
@@ -46,8 +47,9 @@ class State:
 
     @property
     def held(self) -> list[str]:
-        """The building points and agents that have not been handed back."""
-        return [key for key in self.record.entries if key.startswith(("field:", "agent:"))]
+        """The building points, agents, routers and engines that have not been handed back."""
+        kinds = "field:", "agent:", *routing.HELD
+        return [key for key in self.record.entries if key.startswith(kinds)]
 
     @property
     def trips(self) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from coldaisle.config.compute import ServerGroup
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.config.site import Site
+from coldaisle.daemon.carry import carried_state
 from coldaisle.loop import Loop
 
 
@@ -36,16 +37,21 @@ def inherit(new: Loop, old: Loop) -> None:
     if _same_shape(new.layout, old.layout):
         site, before = new.layout.site, old.layout.site
         same_power = (site.budgets, site.gpu_types) == (before.budgets, before.gpu_types)
-        new.state = old.state if same_power else replace(old.state, interlock=new.interlock.state)
+        state = carried_state(new, old)
+        new.state = state if same_power else replace(state, interlock=new.interlock.state)
 
 
 def _same_shape(new: Layout, old: Layout) -> bool:
-    """Whether every index means what it did."""
+    """Whether every index but an instance's means what it did."""
 
     def shape(layout: Layout) -> tuple[object, ...]:
         return (
             (layout.zones, layout.units, layout.budgets, layout.pools),
             layout.site.servers,
+            [
+                (p.router, p.backend, p.router_server, p.variants)
+                for p in layout.site.pools.values()
+            ],
             layout.sensors,
             [(actuator.key, actuator.zones, actuator.point) for actuator in layout.actuators],
             layout.unit_zone.tolist(),
