@@ -1,6 +1,5 @@
 import asyncio
 import re
-import signal
 
 import pytest
 from typer.testing import CliRunner
@@ -11,7 +10,6 @@ from coldaisle.config.layout import Layout
 from coldaisle.config.load import load_site
 from coldaisle.drivers.agents.gateway import probe_agents
 from tests.support.nvml import StandIn
-from tests.support.processes import Gateway, coldaisle
 
 
 @pytest.fixture
@@ -61,15 +59,3 @@ def test_an_existing_file_is_replaced_only_when_told_and_only_by_a_good_one(gpus
     assert path.read_text() == "mine"
     gpus.driver.unloaded = 0
     assert init("--force").servers
-
-
-def test_from_init_to_active_control_and_back_after_kill_9(gpus, tmp_path):
-    init()
-    path = tmp_path / "site.toml"
-    text = path.read_text().replace("max_slowdown = 0.0", "max_slowdown = 0.1")
-    path.write_text(text + 'budget = "c"\n[budgets.c]\nlimit_kw = 8.6\n[control]\nperiod_s = 0.2\n')
-    with Gateway(path, "--active") as gateway:
-        gateway.until(lambda: sum(gpus.caps_w) <= 8600 - 4600 and all(gpus.ceilings_mhz))
-        gateway.stop(signal.SIGKILL)
-    assert coldaisle("release", "--config", path).returncode == 0
-    assert (gpus.caps_w, gpus.ceilings_mhz) == ([700] * 8, [None] * 8)

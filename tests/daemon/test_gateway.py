@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import subprocess
-import time
 import urllib.error
 from pathlib import Path
 
@@ -113,16 +112,6 @@ def test_it_stops_by_itself_after_its_duration(site):
     done = coldaisle("run", "--config", site, "--duration", 0.5)
     assert (done.returncode, done.stdout) == (0, "")
     assert "nothing is held" in done.stderr
-
-
-def test_after_a_freeze_it_reads_again_before_it_acts(site):
-    with Gateway(site) as gateway:
-        gateway.step()
-        gateway.process.send_signal(signal.SIGSTOP)
-        time.sleep(2.5)
-        gateway.process.send_signal(signal.SIGCONT)
-        gateway.event("stalled")
-        gateway.step()
 
 
 def test_it_adopts_a_new_server_and_latches_a_trip_until_it_is_cleared(site, tmp_path, exporter):

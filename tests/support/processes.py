@@ -41,10 +41,10 @@ def until(condition, explain=str):
 class Process:
     """Use it with `with`: whatever is still running at the end is killed."""
 
-    def __init__(self, log_path, *arguments, env=None):
+    def __init__(self, log_path, *arguments, env=None, launcher=()):
         self._log_path = log_path
         with log_path.open("w") as log:
-            command = [*COLDAISLE, *map(str, arguments)]
+            command = [*launcher, *COLDAISLE, *map(str, arguments)]
             self.process = subprocess.Popen(command, stderr=log, env=os.environ | (env or {}))
 
     def __enter__(self):
@@ -77,10 +77,10 @@ class Process:
 class Gateway(Process):
     """`coldaisle run`, with its status page on a free port."""
 
-    def __init__(self, site_file, *flags, env=None):
+    def __init__(self, site_file, *flags, **options):
         log_path = site_file.with_name(f"gateway-{time.monotonic_ns()}.log")
         usual = ("--config", site_file, "--json-logs", "--listen", "127.0.0.1:0")
-        super().__init__(log_path, "run", *usual, *flags, env=env)
+        super().__init__(log_path, "run", *usual, *flags, **options)
 
     def events(self, kind, **fields):
         lines = (json.loads(line) for line in self.log.split("\n")[:-1] if line.startswith("{"))
