@@ -12,6 +12,7 @@ from tests.support.needs import ROOT, need_program
 
 UNITS = ROOT / "systemd"
 GATEWAY, AGENT = "coldaisle.service", "coldaisle-agent.service"
+KEEPER = "coldaisle-keeper.service"
 
 
 def analyze(*arguments):
@@ -22,7 +23,13 @@ def analyze(*arguments):
 
 @pytest.mark.parametrize(
     ("name", "drop_ins"),
-    [(GATEWAY, []), (GATEWAY, ["active", "serial"]), (GATEWAY, ["one-box"]), (AGENT, ["active"])],
+    [
+        (GATEWAY, []),
+        (GATEWAY, ["active", "serial"]),
+        (GATEWAY, ["one-box"]),
+        (AGENT, ["active"]),
+        (KEEPER, ["active"]),
+    ],
 )
 def test_a_unit_verifies(tmp_path, name, drop_ins):
     # Verification wants the program to exist.
@@ -45,7 +52,7 @@ def test_the_gateway_compiles_nothing_as_its_unit_denies_executable_memory():
     assert "numba" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
-@pytest.mark.parametrize("name", [GATEWAY, AGENT])
+@pytest.mark.parametrize("name", [GATEWAY, AGENT, KEEPER])
 def test_a_units_commands_exist_and_start_in_shadow(name):
     commands = typer.main.get_command(app).commands
     lines = (UNITS / name).read_text().replace("\\\n", "").splitlines()

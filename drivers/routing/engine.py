@@ -87,18 +87,23 @@ class Engine:
 
     async def _wake_alone(self, form: Form) -> None:
         asleep = await self._is_sleeping(form)  # Nothing is put to sleep for a dead process.
+        # Nor may a dead one bar the way home, or keep an awake one out of service.
+        may_be_dead = not asleep or form == self._place.forms[0]
         for other in self._place.forms:
             if other != form:
-                await self._put_to_sleep(other, may_be_dead=form == self._place.forms[0])
+                await self._put_to_sleep(other, may_be_dead)
         if asleep:
             await self._call(form, "wake_up", {}, patient=True)
         await until(lambda: self._is_sleeping(form), False)
 
     async def _put_to_sleep(self, form: Form, may_be_dead: bool) -> None:
-        if may_be_dead and await self.load(form) is None:
-            return
-        if await self._is_sleeping(form):
-            return
+        try:
+            if await self._is_sleeping(form):
+                return
+        except SteeringError:
+            if may_be_dead:
+                return
+            raise
         # Releases that do not know `mode` abort whatever is running.
         await until(lambda: self.load(form), 0)
         # Level 2 would discard the weights.
@@ -106,7 +111,9 @@ class Engine:
         await until(lambda: self._is_sleeping(form), True)
 
     async def _is_sleeping(self, form: Form) -> bool:
-        return _decode(await self._call(form, "is_sleeping"), _Sleeping, "is_sleeping").is_sleeping
+        # Patient, as the answer can wait behind a wake that a crashed gateway began.
+        reply = await self._call(form, "is_sleeping", patient=True)
+        return _decode(reply, _Sleeping, "is_sleeping").is_sleeping
 
     async def _call(
         self, form: Form, route: str, body: dict[str, Any] | None = None, patient: bool = False

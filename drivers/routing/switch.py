@@ -50,7 +50,8 @@ class Switch:
         await self._keep(old, unfinished=True)
         try:
             await self._pin(old, parked=True)
-            await self._wait(lambda: self._is_drained(old, recovering), "it has not drained")
+            may_be_dead = recovering or variant == 0
+            await self._wait(lambda: self._is_drained(old, may_be_dead), "it has not drained")
         except SteeringError:
             if not recovering:
                 await self._open(old)
@@ -87,13 +88,13 @@ class Switch:
         if report.fault or astray:
             raise SteeringError(report.obstacle(server) or "HAProxy did not follow")
 
-    async def _is_drained(self, variant: int, recovering: bool) -> bool:
+    async def _is_drained(self, variant: int, may_be_dead: bool) -> bool:
         status = self._link.status(self.place.server)
         if self._link.fault or (status and status.weight + status.sessions + status.queued):
             return False
         # After a reload, HAProxy does not count the requests that its old process still carries.
         load = await self._engine.load(self.place.forms[variant])
-        return load == 0 or (load is None and (recovering or not status or status.state != "up"))
+        return load == 0 or (load is None and may_be_dead)
 
     async def _is_healthy(self) -> bool:
         status = self._link.status(self.place.server)

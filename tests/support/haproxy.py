@@ -132,6 +132,7 @@ class Engine:
         self.flowing, self.waking = asyncio.Event(), asyncio.Event()
         self.flowing.set()
         self.waking.set()
+        self.wakes_asked = 0
         self.running = self.served = self.asked_asleep = self.aborted = 0
         self.cap, self.most_cap, self.authorization = None, 64, None
 
@@ -191,6 +192,7 @@ class Engine:
         return web.Response()
 
     async def _wake_up(self, _):
+        self.wakes_asked += 1
         await self.waking.wait()
         if self.broken:
             raise web.HTTPInternalServerError

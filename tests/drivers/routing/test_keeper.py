@@ -56,14 +56,16 @@ async def test_a_restarted_keeper_undoes_leases_but_wakes_nobody_by_mistake(benc
         port = keeper.port
         async with bench.driver(url_of(keeper), {"variants": [FP8]}) as driver:
             driver.weight[1], driver.variant[0] = 0.3, 1
-            await until(lambda: bench.usual[0].asleep and haproxy.weights == [0, 30, 100])
+            await until(lambda: bench.variants[0].wakes_asked and haproxy.weights == [0, 30, 100])
             keeper.stop(signal.SIGKILL)
     with KeeperProcess(haproxy, bench.folder, "--active", port=port) as keeper:
         assert keeper.port == port and haproxy.weights == [0, 100, 100]
+        bench.variants[0].waking.set()
         async with Traffic(haproxy.url) as traffic:
             assert await bench.release() == []
             assert "a" in await traffic.next(30)
-    assert haproxy.settings_in_force == found and not traffic.dropped
+    assert haproxy.settings_in_force == found and bench.variants[0].asleep
+    assert not traffic.dropped
 
 
 async def test_a_read_only_keeper_guards_nothing(bench):

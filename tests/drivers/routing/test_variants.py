@@ -73,6 +73,16 @@ async def test_a_failed_switch_leaves_the_old_variant_serving(bench):
     assert_unharmed(bench, traffic)
 
 
+async def test_a_dead_process_takes_nothing_out_of_service(bench):
+    async with bench.driver(pool=POOL) as driver:
+        await bench.variants[0].__aexit__()
+        driver.variant[:2] = 1
+        await driver.shows(variant=[0, 1, 0], holder=[REFUSED, OURS, NOBODY], weight=[1] * 3)
+        await bench.variants[1].__aexit__()
+    assert await bench.release() == []
+    assert not any(engine.asleep for engine in bench.usual)
+
+
 async def test_an_instance_with_nothing_awake_stays_out_of_service(bench):
     bench.usual[0].broken = bench.variants[0].broken = True
     async with Traffic(bench.haproxy.url) as traffic:
