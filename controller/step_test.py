@@ -29,8 +29,7 @@ _GPU_SPARE_K, _INLET_SPARE_K = 5.0, 1.0
 # Requests waiting at the mean instance: one is a request between two iterations.
 _START_WAITING, _STOP_WAITING = 2.0, 10.0
 _SAVING = (Why.LATENCY.value, Why.EFFICIENT.value, Why.SLOWDOWN.value)
-# A GPU that is not trusted puts its server in fail-safe, with no other event.
-_ALARMS = ("fail_safe", "trip", "untrusted_reading", "thermal_guard")
+_ALARMS = ("fail_safe", "trip", "thermal_guard")
 
 
 @dataclass(frozen=True)
@@ -99,6 +98,8 @@ class StepTest:
             return proposal, ()
         if proposal.hand_back:
             return proposal, self.abort("the controller has handed back")
+        if snapshot.gpus.quality.any():
+            return proposal, self.abort("a GPU is not trusted, so its server is in fail-safe")
         if state.stage >= len(self._stages):
             self.state = StepTestState()
             message = "the step test is over: run `coldaisle calibrate` on the journal"
@@ -109,7 +110,9 @@ class StepTest:
         stage, elapsed_s = self._stages[state.stage], time_s - state.since_s
         if not state.stepping:
             return proposal, self._wait(stage, elapsed_s, snapshot, thermal)
-        if elapsed_s >= len(_STEPS) * stage.hold_s:
+        # The way back is slew-limited, and is given one more hold if it needs it.
+        back = np.allclose(snapshot.actuators.value[stage.setpoints], state.base_c, atol=0.2)
+        if elapsed_s >= (len(_STEPS) + (not back)) * stage.hold_s:
             return proposal, self._next(
                 Event("info", "step_test_done", stage.name, "all steps made")
             )
@@ -193,7 +196,7 @@ class StepTest:
         layout, state = self._layout, self.state
         setting, reasons = proposal.setting.copy(), list(proposal.setting_reason)
         if state.shift_k:
-            shift_k = state.shift_k * _STEPS[int(elapsed_s // stage.hold_s)]
+            shift_k = state.shift_k * _STEPS[min(int(elapsed_s // stage.hold_s), len(_STEPS) - 1)]
             setting[stage.setpoints] = np.array(state.base_c) + shift_k
             for i in stage.setpoints.tolist():
                 reasons[i] = "a step test"
