@@ -40,6 +40,8 @@ class Supply:
     held_clock: Floats
     """A ceiling that stays under the clock asked for, as in a trip. NaN for none."""
     inlet_c: Floats
+    cooled_share: Floats
+    """How much of its zone's heat the cooling is said to remove. Infinite if nobody says."""
 
 
 def headroom(
@@ -74,7 +76,7 @@ def headroom(
     return Headroom(
         clock=np.fmin(clock, np.fmin(cooled, least(supply.held_clock))),
         why=np.where(cooled < clock[0], SteerWhy.AIRFLOW.value, why).astype(np.uint8),
-        relief=np.clip(1.1 - over, _LEAST_RELIEF, 1),
+        relief=np.clip(np.fmin(1.1 - over, supply.cooled_share[first]), _LEAST_RELIEF, 1),
         thermal_k=fill(least(thermal.steady_headroom_k(layout.gpu_max_w)), 0.0),
         emergency=supply.power_cut[first] | ~np.isnan(cooled) | (over > 0.5),
     )

@@ -225,6 +225,7 @@ class Controller:
             missing(layout.gpu_count) if cooled is None else cooled,
             np.where(ceiling < asked - _HELD_CLOCK, ceiling, np.nan),
             spread(hottest_inlet_c(layout, snapshot), layout.gpu_zone),
+            spread(bounds.cooling_w / np.fmax(self._air.state.heat_w, 1), layout.gpu_zone, np.inf),
         )
         room = headroom(layout, beliefs.curve, thermal, supply, variants.power)
         varied = (snapshot.steering.variant > 0) | (self._steerer.state.variant > 0)

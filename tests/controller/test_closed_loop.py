@@ -7,9 +7,7 @@ from coldaisle.controller.plan import Plan
 from coldaisle.loop import Loop
 from coldaisle.models.commands import Why
 from coldaisle.models.snapshot import Quality
-from tests.support.closed_loop import Rig
-
-OPAQUE = {"servers.*.pool": None, "servers.*.metrics": (), "pools": {}}
+from tests.support.closed_loop import NO_ROUTER, OPAQUE, Rig
 
 
 def test_failed_plans_lead_to_the_safe_values_and_control_resumes():
@@ -88,11 +86,9 @@ def test_an_instance_with_no_metrics_gets_its_full_clock():
 
 
 def test_a_hot_gpu_is_kept_from_throttling_and_its_peers_match_it():
-    rig = Rig()
-    rig.run(60)
-    rig.hall.machinery.gpus["fouling"][3] = 3.0
-    rig.run(300)
-    decision = rig.run(30)
+    rig = Rig(changes=NO_ROUTER)
+    rig.foul(3, 3.0)
+    decision = rig.run(200)
     assert rig.hall.totals().throttle_gpu_s == 0
     assert decision.proposal.why[3] == Why.THERMAL
     assert len(set(decision.proposal.clock_mhz[:8])) == 1

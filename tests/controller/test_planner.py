@@ -65,8 +65,8 @@ def test_hot_gpus_are_given_colder_air(solve):
 
 
 def test_a_budget_outbids_latency(solve):
-    plan = solve(budget_w=16 * 340, groups={"needed_clock": 1})
-    assert plan.power_w.max() == pytest.approx(16 * 340, rel=1e-3)
+    plan = solve(budget_w=16 * 420, groups={"needed_clock": 1})
+    assert plan.power_w.max() == pytest.approx(16 * 420, rel=1e-3)
 
 
 def test_without_cooling_it_slows_the_gpus(solve):

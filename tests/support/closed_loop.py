@@ -25,6 +25,10 @@ def changed(site, changes):
     return Site.model_validate(data)
 
 
+NO_ROUTER = {"pools.chat.router": None, "pools.chat.variants": (), "routers": {}}
+OPAQUE = {"servers.*.pool": None, "servers.*.metrics": (), "pools": {}, "routers": {}}
+
+
 class Rig:
     def __init__(self, scenario="day", gpus=32, hours=1.0, changes=None, seed=0, site=None):
         self.layout = Layout(changed(site or reference_site(gpus, scenario), changes or {}))
@@ -53,6 +57,12 @@ class Rig:
             self.events += decision.events
             self.request = decision.request or self.request
         return decision
+
+    def foul(self, gpu, factor):
+        """Clog one GPU's cooling path, over two minutes."""
+        for step in range(1, 13):
+            self.hall.machinery.gpus["fouling"][gpu] = 1 + (factor - 1) * step / 12
+            self.run(10)
 
     def kinds(self):
         return [event.kind for event in self.events]
