@@ -13,17 +13,21 @@ from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.offline import OfflineLoop
-from coldaisle.replay.saving import Saving
+from coldaisle.replay.saving import Knowledge, Saving
 
 
 def run(layout, scenario, seed, hours, active):
     """The hall's totals, the estimate, and its CPU time a step in ms."""
     hall, offline, saving = Hall(layout, scenario, seed, hours), OfflineLoop(layout), Saving()
     period_s, spent_s = layout.site.control.period_s, 0.0
+
+    def known():
+        return Knowledge.of(offline.loop.controller.state)
+
     while hall.time_s < hall.duration_s:
         decision = offline.step(hall.read())
         started_s = time.process_time()
-        saving.add(layout, decision, offline.loop.controller, period_s)
+        saving.add(layout, decision, known, period_s)
         spent_s += time.process_time() - started_s
         if active:
             hall.apply(decision.approved)

@@ -96,8 +96,7 @@ def _consume(
         for step in steps:
             if recorder:
                 recorder.note(step)
-            if step.controller:
-                saving.add(step.layout, step.decision, step.controller, step.span_s)
+            saving.add(step.layout, step.decision, step.known, step.span_s)
             yield step
 
     for batch in batches(watched()):

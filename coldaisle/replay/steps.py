@@ -1,7 +1,7 @@
 """A replay as a stream of steps."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from coldaisle.calibration.model import Model
 from coldaisle.config.arrays import Codes, Floats
 from coldaisle.config.layout import Layout
-from coldaisle.controller.policy import Controller
 from coldaisle.drivers.logs import Chunk, Logs
 from coldaisle.journal.replay import replay_journal
 from coldaisle.loop import Decision
@@ -22,6 +21,7 @@ from coldaisle.models.commands import WHY_TEXT, Why
 from coldaisle.models.hindcast import Hindcast
 from coldaisle.models.snapshot import Quality, SensorReadings, Snapshot
 from coldaisle.offline import OfflineLoop
+from coldaisle.replay.saving.knowledge import Knowledge, RecordedKnowledge
 from coldaisle.replay.site import Seating
 from coldaisle.safety.verdict import Verdict
 
@@ -36,8 +36,8 @@ class Step:
     span_s: float
     """How long it stands for."""
     layout: Layout
-    controller: Controller
-    """The live one: its state is this step's only until the next step is drawn."""
+    known: Callable[[], Knowledge]
+    """What the controller knows: this step's only until the next step is drawn."""
     gpu_names: tuple[str, ...]
     snapshot: Snapshot
     decision: Decision
@@ -57,18 +57,21 @@ def log_steps(logs: Logs, seating: Seating, model: Model | None = None) -> Itera
     blank = Snapshot.blank(layout, 0.0)
     uuids = np.array([gpu.uuid or f"log-{i}" for i, gpu in enumerate(log.gpus)], "U48")
     blank = replace(blank, gpus=replace(blank.gpus, uuid=uuids))
+
+    def known() -> Knowledge:
+        return Knowledge.of(loop.loop.controller.state)
+
     for chunk in logs.chunks():
         snapshots = chunk_snapshots(chunk, log.start_s, blank, seating)
         for time_s, snapshot in zip(chunk.time_s.tolist(), snapshots, strict=True):
             decision = loop.step(snapshot)
             temp_c = snapshot.gpus.temp_c
             predicted_c = hindcast.update(time_s, snapshot.gpus.power_w, decision.thermal)
-            controller = loop.loop.controller
             yield Step(
                 time_s,
                 log.step_s,
                 layout,
-                controller,
+                known,
                 names,
                 snapshot,
                 decision,
@@ -118,15 +121,16 @@ def journal_steps(path: Path) -> Iterator[Step]:
         snapshot, decision = replayed.step.snapshot, replayed.decision
         if replayed.step.layout is not layout or not replayed.step.follows:
             layout = replayed.step.layout
-            hindcast = Hindcast(layout.gpu_count)
+            hindcast, known = Hindcast(layout.gpu_count), RecordedKnowledge(layout)
             names = tuple(f"{s.name}/{i}" for s in layout.servers for i in range(s.group.gpus))
+        known.follow(replayed)
         start_s = snapshot.time_s if start_s is None else start_s
         time_s, trusted = snapshot.time_s - start_s, decision.screened.gpus
         yield Step(
             time_s,
             layout.site.control.period_s,
             layout,
-            getattr(getattr(replayed, "loop", None), "controller", None),
+            known,
             names,
             snapshot,
             decision,

@@ -13,7 +13,7 @@ def span(seconds: float | None) -> str:
         return "-"
     for unit, size in (("days", 86_400), ("h", 3_600), ("min", 60)):
         if seconds >= 2 * size:
-            return f"{seconds / size:,.1f} {unit}"
+            return f"{seconds / size:,.1f}".removesuffix(".0") + f" {unit}"
     return f"{seconds:.3g} s"
 
 

@@ -18,6 +18,8 @@ from coldaisle.report.trace import Trace, average, highest, lowest
 from coldaisle.safety.verdict import Verdict
 
 _MAP_ROWS, _MAP_BUCKETS = 32, 300
+# Three quantiles of each of: power without control, power with it, setpoint and fan.
+_WINDOW_COLUMNS = 12
 _MOST_MOVES = 100
 _MOST_SERIES = 28
 _UNCHANGED = (Verdict.APPROVED, Verdict.NOT_PROPOSED)
@@ -45,7 +47,7 @@ class Recorder:
         self.facility: list[tuple[Series, Line]] = []
         self._columns: dict[str, int] = {}
         self._trace: Trace | None = None
-        self._power, self._begun = Trace(6, 1.0), False
+        self._estimates, self._begun = Trace(_WINDOW_COLUMNS, 1.0), False
         self._jitters = True
         self._names: tuple[str, ...] | None = None
         self._asked: dict[str, float] = {}
@@ -63,14 +65,10 @@ class Recorder:
             trace.high[:, columns[high or key]],
         )
 
-    def power_lines(self) -> list[Line]:
-        """Job power without control and with it, each in its range."""
-        trace = self._power
-        mean = trace.mean
-        return [
-            Line(name, trace.time_s, mean[:, i + 1], mean[:, i], mean[:, i + 2])
-            for name, i in (("Without control", 0), ("With control", 3))
-        ]
+    def estimated(self, name: str, key: str) -> Line:
+        """One of the saving estimate's series, in its range."""
+        i, mean = 3 * ("without", "with", "setpoint", "fan").index(key), self._estimates.mean
+        return Line(name, self._estimates.time_s, mean[:, i + 1], mean[:, i], mean[:, i + 2])
 
     def heat_map(self) -> list[Line]:
         if not self._names:
@@ -92,9 +90,14 @@ class Recorder:
 
     def add_window(self, clock_s: Floats, powers: Powers) -> None:
         self.active |= powers.active
-        draws_kw = np.array((powers.without_w[0], powers.with_w[0])) / 1e3
-        row = np.quantile(draws_kw, (0.05, 0.5, 0.95), axis=1).T.ravel()
-        self._power.add(clock_s - self._start_s, np.tile(row, (len(clock_s), 1)))
+        draws = np.broadcast_arrays(
+            powers.without_w[0] / 1e3,
+            powers.with_w[0] / 1e3,
+            average(np.atleast_2d(powers.settings.setpoint_c)),
+            average(np.atleast_2d(powers.settings.fan)) * 100,
+        )
+        row = np.quantile(draws, (0.05, 0.5, 0.95), axis=1).T.ravel()
+        self._estimates.add(clock_s - self._start_s, np.tile(row, (len(clock_s), 1)))
 
     def note(self, step: Step) -> None:
         """Each step as it is made, ahead of the windows and the batches that hold it."""
@@ -103,7 +106,7 @@ class Recorder:
             self._start_s = step.snapshot.time_s - step.time_s
             # A daemon's steps jitter, and a bucket that one just missed would look like a gap.
             self._width_s = step.span_s * (2 if self._jitters else 1)
-            self._power = Trace(6, self._width_s)
+            self._estimates = Trace(_WINDOW_COLUMNS, self._width_s)
 
     def add(self, batch: Batch) -> None:
         time_s = batch.stack("time_s")
@@ -211,7 +214,10 @@ def _steering_series(batch: Batch) -> dict[str, Floats]:
     read = batch.stack("decision.screened.steering.weight")
     known = 0 * average(read)
     approved = batch.stack("decision.approved.steering.weight")
+    limit = batch.stack("decision.approved.steering.concurrency")
     return {
         "serving": (read != 0).sum(axis=1) + known,
         "serving_approved": (approved != 0).sum(axis=1) + known,
+        "varied": (batch.stack("decision.approved.steering.variant") > 0).sum(axis=1) + known,
+        **_spread("concurrency", np.where(np.isfinite(limit), limit, np.nan)),
     }

@@ -38,7 +38,7 @@ def replay_page(paths: Sequence[Path], result: Result, recorder: Recorder) -> Pa
         sections={
             "Measured against predicted": list(_forecast(result, recorder)) if gpus else [],
             "Hot spots": list(_hot_spots(result, recorder)) if gpus else [],
-            "Throttling": list(_throttling(recorder)) if gpus else [],
+            "Throttling": list(_throttling(result, recorder)) if gpus else [],
             f"{written}, and why": list(_writes(result, recorder)) if decided else [],
             "Estimated saving": list(_saving(result["saving"], recorder))
             if result["saving"]
@@ -70,7 +70,10 @@ def _forecast(result: Result, recorder: Recorder) -> Iterator[Part]:
 
 
 def _hot_spots(result: Result, recorder: Recorder) -> Iterator[Part]:
-    yield Chart("Highest core temperature", "°C", recorder.heat_map(), "map")
+    rows = recorder.heat_map()
+    if len(rows) < result["gpus"]:
+        yield "Each row shows the hottest of the GPU that it names and those that follow it."
+    yield Chart("Highest core temperature", "°C", rows, "map")
     hottest = sorted(result["by_gpu"], key=lambda gpu: -(gpu["max_temp_c"] or 0))
     yield Table(
         "The hottest GPUs",
@@ -90,14 +93,14 @@ def _hot_spots(result: Result, recorder: Recorder) -> Iterator[Part]:
     )
 
 
-def _throttling(recorder: Recorder) -> Iterator[Part]:
+def _throttling(result: Result, recorder: Recorder) -> Iterator[Part]:
     record = recorder.foresight
-    yield " ".join(verdict.throttling(recorder))
+    yield " ".join(verdict.throttling(result, recorder))
     lines = [recorder.line("Least of any GPU", "headroom_k")]
     yield Chart("Headroom to the throttle point", "K", lines)
     if record.onsets or record.unforeseeable:
         yield Chart("GPUs throttling", "", [recorder.line("Count", "throttling")])
-    if not (record.onsets or record.cautious.alarms):
+    if not recorder.sees_throttling or not (record.onsets or record.cautious.alarms):
         return
     yield (
         f"An onset is throttling after {span(HORIZON_S)} with none. A cautious warning stands "
@@ -139,14 +142,19 @@ def _writes(result: Result, recorder: Recorder) -> Iterator[Part]:
             "never gets past its first move. A band spans all GPUs or units."
         )
     yield _shares("Caps and clocks", "GPU time", result["gpu_seconds_by_reason"])
-    for title, unit, pairs in (
-        ("Power cap", "W", (("Cap", "cap_w"), ("Recorded draw", "power_w"))),
-        ("Clock ceiling", "MHz", (("Ceiling", "ceiling_mhz"), ("Recorded clock", "clock_mhz"))),
-        ("Setpoint", "°C", (("Approved", "setpoint_approved"), ("Recorded", "setpoint"))),
-        ("Fan speed", "%", (("Approved", "fan_approved"), ("Recorded", "fan"))),
-    ):
-        if unit != "MHz" or any(gpu["lowest_clock_mhz"] for gpu in result["by_gpu"]):
-            yield Chart(title, unit, [_across(recorder, name, key) for name, key in pairs])
+    lines = [_across(recorder, "Cap", "cap_w"), _across(recorder, "Recorded draw", "power_w")]
+    yield Chart("Power cap", "W", lines)
+    if any(gpu["lowest_clock_mhz"] for gpu in result["by_gpu"]):
+        lines = [_across(recorder, "Ceiling", "ceiling_mhz")]
+        yield Chart("Clock ceiling", "MHz", [*lines, _across(recorder, "Recorded", "clock_mhz")])
+    for title, unit, key in (("Setpoint", "°C", "setpoint"), ("Fan speed", "%", "fan")):
+        lines = [
+            _across(recorder, "Approved", f"{key}_approved"),
+            _across(recorder, "Recorded", key),
+        ]
+        if not recorder.active and Chart(title, unit, lines).shown:
+            lines.append(recorder.estimated("Where it would settle", key))
+        yield Chart(title, unit, lines)
     yield Chart("Hottest inlet", "°C", [recorder.line("Recorded", "inlet_c")])
     yield Table(
         "Cooling moves",
@@ -167,6 +175,10 @@ def _writes(result: Result, recorder: Recorder) -> Iterator[Part]:
     yield _shares("Steering", "Instance time", recorder.steering)
     lines = [recorder.line("Approved", "serving_approved"), recorder.line("Recorded", "serving")]
     yield Chart("Instances taking requests", "", lines)
+    yield Chart("Limit on requests at once", "", [_across(recorder, "Approved", "concurrency")])
+    varied = recorder.line("Approved", "varied")
+    if (varied.high > 0).any():
+        yield Chart("Instances on a faster variant", "", [varied])
     yield Table(
         "What the interlock changed",
         ("Levers", "Verdict", "Times (lever × step)"),
@@ -181,13 +193,14 @@ def _writes(result: Result, recorder: Recorder) -> Iterator[Part]:
         [
             (span(event["time_s"]), event["subject"], event["message"], f"{event['count']:,}")
             for event in sorted(result["events"], key=lambda event: event["level"] == "info")
+            if not event["kind"].endswith("_ended")
         ],
         words=(1, 2),
     )
 
 
 def _energy_rows(case: Result) -> Iterator[tuple[str, ...]]:
-    for label, energy in (("Job (GPUs and cooling)", case["job"]), ("Total", case["total"])):
+    for label, energy in (("Job", case["job"]), ("Total", case["total"])):
         if energy:
             low, middle, high = map(words.kwh, energy["saved_kwh"].values())
             saved = f"{middle} ({low} to {high})"
@@ -195,9 +208,10 @@ def _energy_rows(case: Result) -> Iterator[tuple[str, ...]]:
 
 
 def _saving(saving: Result, recorder: Recorder) -> Iterator[Part]:
-    headings = ("Energy", "Estimated saving", "In kWh", "Without control, kWh")
+    headings = ("Energy", "Estimated saving", "kWh", "Baseline, kWh")
     yield words.saving(saving)
     yield (
+        "Job energy is that of the GPUs and the cooling; total adds the rest of the servers. "
         "A recording shows only one case. The other is worked out with the controller's own "
         "models, at the settings where its plan would settle. The range holds the middle 90% of "
         "the results as the models' parameters vary within their uncertainty. Caps for heat or "
@@ -205,7 +219,8 @@ def _saving(saving: Result, recorder: Recorder) -> Iterator[Part]:
     )
     if not words.saves_nothing(saving):
         yield Table("With this site's settings", headings, list(_energy_rows(saving)))
-        yield Chart("Estimated job power, with its range", "kW", recorder.power_lines())
+        lines = [recorder.estimated(f"{key.title()} control", key) for key in ("without", "with")]
+        yield Chart("Estimated job power, with its range", "kW", lines)
     if saving["what_if"]:
         yield (
             f"No latency metrics came from {counted(saving['untouched_gpus'], 'GPU')}, and those "

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from coldaisle.replay import words
 from coldaisle.replay.words import Result, counted, span
-from coldaisle.report.foresight import NOTICE_S
+from coldaisle.report.foresight import HORIZON_S, NOTICE_S
 from coldaisle.report.page import Figure
 from coldaisle.report.recorder import Recorder
 
@@ -24,14 +24,16 @@ def figures(result: Result, recorder: Recorder) -> Iterator[Figure]:
     hottest = max(result["by_gpu"], key=lambda gpu: gpu["max_temp_c"] or 0)
     yield Figure("Hottest core", f"{result['max_temp_c']:.3g} °C", f"GPU {hottest['gpu']}")
     record = recorder.foresight
-    if record.onsets:
+    if not recorder.sees_throttling:
+        yield Figure("Throttling", "Unknown", "the log has no throttle reasons")
+    elif record.onsets:
         value = f"{record.cautious.flagged:,} of {record.onsets:,}"
-        yield Figure("Throttling foreseen", value, f"onsets, {span(NOTICE_S)} or more ahead")
+        false = counted(record.cautious.false_alarms, "false alarm")
+        yield Figure("Throttling foreseen", value, f"{span(NOTICE_S)} ahead, with {false}")
     elif record.unforeseeable:
         yield Figure("Throttling", counted(record.unforeseeable, "GPU"), "from the first readings")
     else:
-        source = "as the GPUs report it" if recorder.sees_throttling else "going by temperature"
-        yield Figure("Throttling", "None", source)
+        yield Figure("Throttling", "None", "as the GPUs report it")
     if (error_k := result["forecast_rmse_30s_k"]) is not None:
         yield Figure("Forecast error", f"{error_k:.2f} K", "RMS, 30 s ahead")
 
@@ -59,7 +61,7 @@ def effect(result: Result, recorder: Recorder) -> Iterator[str]:
         if count
     ]
     if done:
-        yield f"{verb} {', '.join(done)}."
+        yield f"{verb} {', and '.join(done)}."
     elif result["steps"]:
         yield f"{verb} left every cap, clock and cooling setting alone."
 
@@ -72,7 +74,7 @@ def trust(result: Result, recorder: Recorder) -> Iterator[str]:
         )
     if result["gpus"]:
         yield words.forecast(result)
-        yield " ".join(throttling(recorder))
+        yield " ".join(throttling(result, recorder))
     if differing := result.get("differing_decisions"):
         yield (
             f"{differing:,} of {result['steps']:,} decisions differ from those in the journal: "
@@ -86,8 +88,16 @@ def trust(result: Result, recorder: Recorder) -> Iterator[str]:
         yield "Every row was read. The charts show the logs as they are."
 
 
-def throttling(recorder: Recorder) -> Iterator[str]:
+def throttling(result: Result, recorder: Recorder) -> Iterator[str]:
     record, score = recorder.foresight, recorder.foresight.cautious
+    if not recorder.sees_throttling:
+        near = sum(
+            (seconds := gpu["least_time_to_throttle_s"]) is not None and seconds <= HORIZON_S
+            for gpu in result["by_gpu"]
+        )
+        yield f"{counted(near, 'GPU')} came within an estimated {span(HORIZON_S)} of throttling."
+        yield "No throttle reasons were recorded, so that cannot be checked."
+        return
     if record.onsets:
         yield (
             f"Of {counted(record.onsets, 'onset')} of throttling, the cautious warning flagged "
@@ -100,5 +110,3 @@ def throttling(recorder: Recorder) -> Iterator[str]:
         yield "No GPU was seen to throttle."
     if score.alarms:
         yield f"False alarms: {score.false_alarms:,} of {score.alarms:,}."
-    if not recorder.sees_throttling:
-        yield "No throttle flags were recorded, so this goes by temperature and the assumed limit."

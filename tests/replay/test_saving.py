@@ -7,7 +7,7 @@ from coldaisle.config.priors import GpuModel
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.offline import OfflineLoop
-from coldaisle.replay.saving import Saving
+from coldaisle.replay.saving import Knowledge, Saving
 from tests.support.closed_loop import changed
 from tests.support.logs import heating, table, write
 from tests.support.processes import invoke
@@ -16,9 +16,13 @@ from tests.support.processes import invoke
 def watched(site, scenario, seed, hours, active):
     layout = Layout(site)
     hall, offline, saving = Hall(layout, scenario, seed, hours), OfflineLoop(layout), Saving()
+
+    def known():
+        return Knowledge.of(offline.loop.controller.state)
+
     while hall.time_s < hall.duration_s:
         decision = offline.step(hall.read())
-        saving.add(layout, decision, offline.loop.controller, site.control.period_s)
+        saving.add(layout, decision, known, site.control.period_s)
         if active:
             hall.apply(decision.approved)
         hall.advance(site.control.period_s)

@@ -4,6 +4,7 @@ Readings are averaged over windows. The controller's own models then carry each 
 power to the other case, once for each of many draws of the models' parameters.
 """
 
+from coldaisle.replay.saving.knowledge import Knowledge
 from coldaisle.replay.saving.ledger import Saving
 
-__all__ = ["Saving"]
+__all__ = ["Knowledge", "Saving"]

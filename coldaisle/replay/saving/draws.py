@@ -14,7 +14,7 @@ import numpy as np
 from coldaisle.config.arrays import Floats
 from coldaisle.config.layout import Layout
 from coldaisle.models.beliefs import Beliefs
-from coldaisle.models.learning.adapter import Adapter
+from coldaisle.models.learning.adapter import Adapter, AdapterState
 
 DRAWS = 40
 _SHARES = (np.arange(DRAWS) + 0.5) / DRAWS
@@ -39,10 +39,9 @@ def uniform(name: str) -> Floats:
     return shares
 
 
-def draw_beliefs(layout: Layout, learned: Adapter, scratch: Adapter) -> Beliefs:
-    """From what `learned` believes and doubts. `scratch` is overwritten."""
+def draw_beliefs(layout: Layout, known: AdapterState, scratch: Adapter) -> Beliefs:
+    """From what is `known`, and its doubt. `scratch` is overwritten."""
     # Control takes latency on the slow side until it has tried a clock. Settled, it need not.
-    known = learned.state
     scratch.state = replace(known, serving=replace(known.serving, doubt=0 * known.serving.doubt))
     means = {}
     for name, parameters in scratch.parameters.items():

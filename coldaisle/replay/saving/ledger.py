@@ -7,9 +7,9 @@ import numpy as np
 
 from coldaisle.config.arrays import Floats
 from coldaisle.config.layout import Layout
-from coldaisle.controller.policy import Controller
 from coldaisle.loop import Decision
 from coldaisle.replay.saving.draws import DRAWS
+from coldaisle.replay.saving.knowledge import Knowledge
 from coldaisle.replay.saving.window import WHAT_IFS, Powers, Window
 
 _J_PER_KWH = 3.6e6
@@ -25,21 +25,21 @@ class Saving:
     def __init__(self, watch: Callable[[Floats, Powers], None] | None = None) -> None:
         self._watch = watch
         self._window: Window | None = None
-        self._last: tuple[Decision, Controller] | None = None
+        self._last: tuple[Decision, Callable[[], Knowledge]] | None = None
         self._joules = np.zeros((2 + len(WHAT_IFS), 2, DRAWS))
         self._span_s = self._active_s = 0.0
         self._untouched_gpus = 0
         self._sees_rest = False
 
     def add(
-        self, layout: Layout, decision: Decision, controller: Controller, step_s: float
+        self, layout: Layout, decision: Decision, known: Callable[[], Knowledge], step_s: float
     ) -> None:
-        """`controller` has just made `decision`, which stands for `step_s`."""
+        """`decision` stands for `step_s`. `known` is asked only now and then."""
         if self._window is None or self._window.layout is not layout:
             self._close()
             self._window = Window(layout, decision.screened)
             self._sees_rest |= bool(layout.server_rest_w.any()) or not layout.gpu_count
-        window, self._last = self._window, (decision, controller)
+        window, self._last = self._window, (decision, known)
         window.add(decision.screened, step_s)
         longest_s = _SERVING_S if layout.instances else _LONGEST_S
         full = len(window.times_s) * layout.gpu_count >= _MOST_READINGS
@@ -69,7 +69,7 @@ class Saving:
         if self._window is None or self._last is None or not self._window.times_s:
             return
         span_s, times_s = self._window.span_s, self._window.times_s
-        powers = self._window.close(*self._last)
+        powers = self._window.close(self._last[0], self._last[1]())
         self._joules += span_s * np.array((powers.without_w, powers.with_w, *powers.what_if_w))
         self._span_s += span_s
         self._active_s += span_s * powers.active

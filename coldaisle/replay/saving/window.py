@@ -6,16 +6,17 @@ import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats, fill, group_mean, missing
 from coldaisle.config.layout import Layout
-from coldaisle.controller.policy import Controller
 from coldaisle.loop import Decision
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.commands import Why
 from coldaisle.models.demand import Tally
 from coldaisle.models.learning.adapter import Adapter
 from coldaisle.models.snapshot import Holder, Snapshot
+from coldaisle.models.zone_air import ZoneAirTracker
 from coldaisle.replay.saving.draws import DRAWS, draw_beliefs, normal, uniform
 from coldaisle.replay.saving.gpus import Traffic, Usage, reclocked_w, sum_by
 from coldaisle.replay.saving.hall import Hall, Settings
+from coldaisle.replay.saving.knowledge import Knowledge
 
 _REDRAW_S = 900.0
 # For what steady-state models leave out: bursts, ramps and chassis fans. Of the GPUs' saving.
@@ -39,6 +40,8 @@ class Powers:
     active: bool
     """The readings were taken under control, so `with_w` is the one that was measured."""
     untouched_gpus: int
+    settings: Settings
+    """With control."""
 
 
 class Window:
@@ -52,6 +55,7 @@ class Window:
         self._clock_mhz: list[Floats] = []
         self._tally, self._scratch = Tally(layout), Adapter(layout)
         self._tally.update(first.time_s, first.serving, first.steering)
+        self._air, self._room = ZoneAirTracker(layout), self._scratch.beliefs.room
         self._drawn: tuple[float, Beliefs] | None = None
         found = np.array([actuator.safe for actuator in layout.actuators], float)
         readings = first.actuators
@@ -65,11 +69,11 @@ class Window:
         self.span_s += step_s
         self.times_s.append(screened.time_s)
 
-    def close(self, decision: Decision, controller: Controller) -> Powers:
-        """`decision` is the last that was added, and `controller` has made none since."""
-        layout, now, state = self.layout, decision.screened, controller.state
+    def close(self, decision: Decision, known: Knowledge) -> Powers:
+        """`decision` is the last that was added."""
+        layout, now = self.layout, decision.screened
         if self._drawn is None or now.time_s - self._drawn[0] > _REDRAW_S:
-            self._drawn = now.time_s, draw_beliefs(layout, controller.adapter, self._scratch)
+            self._drawn = now.time_s, draw_beliefs(layout, known.learned, self._scratch)
         beliefs, usage = self._drawn[1], self._usage()
         held = (now.gpus.holder, now.actuators.holder, now.steering.holder)
         active = any((holder == Holder.OURS.value).any() for holder in held)
@@ -80,14 +84,14 @@ class Window:
         clock = np.where(slowed, 1 if active else ceiling, usage.clock)
         other_w = reclocked_w(layout, usage, beliefs.curve, clock, uniform("compute_bound"))
         if layout.instances:
-            caution = state.serving.pace.caution
-            other_w *= self._serving_ratio(decision, beliefs, usage, caution, active)
+            other_w *= self._serving_ratio(decision, beliefs, usage, known.caution, active)
         recorded_w = np.tile(usage.power_w, (DRAWS, 1))
         other_w += (other_w - recorded_w) * _MODEL_SD * normal("model")
 
-        hall = Hall(layout, beliefs.room, state.air, now, usage.power_w)
-        recorded = recorded_w, Settings(state.air.setpoint_c, state.air.fan)
-        settings = self._as_found(now) if active else hall.settled(state.agenda.plan, other_w)
+        air = self._air.update(now, self._room)
+        hall = Hall(layout, beliefs.room, air, now, usage.power_w)
+        recorded = recorded_w, Settings(air.setpoint_c, air.fan)
+        settings = self._as_found(now) if active else hall.settled(known.plan, other_w)
         other = other_w, settings
         without, (with_w, settings) = (other, recorded) if active else (recorded, other)
 
@@ -104,6 +108,7 @@ class Window:
             tuple(what_if_w) or (controlled_w,) * len(WHAT_IFS),
             active,
             int(untouched.sum()),
+            Settings(fill(settings.setpoint_c, air.setpoint_c), fill(settings.fan, air.fan)),
         )
 
     def _usage(self) -> Usage:

@@ -57,7 +57,7 @@ function draw(element, chart, duration_s) {
   const isMap = chart.kind === "map", grid = { gridcolor: "#e8ecf0", zerolinecolor: "#c5ccd4" };
   const rows = { type: "category", autorange: "reversed", showgrid: false, automargin: true };
   return Plotly.newPlot(element, (isMap ? mapTraces : lineTraces)(chart, unit_s), {
-    height: isMap ? Math.min(100 + 16 * chart.lines.length, 480) : 250,
+    height: isMap ? 110 + 17 * chart.lines.length : 250,
     margin: { l: 48, r: 8, t: 8, b: 40 },
     font: { family: "system-ui, sans-serif", color: "#1b2430" },
     hovermode: isMap ? "closest" : "x unified",
