@@ -1,6 +1,6 @@
 """Can the time to throttle be trusted, and is a degrading GPU named in time? All simulated.
 
-    python benchmarks/throttle.py [--gpus 128] [--seeds 3 4 5]
+    python benchmarks/throttle.py [--gpus 128] [--seeds 6 7 8]
 
 The hall runs uncontrolled, with no caps. docs/estimation.md defines each figure.
 """
@@ -24,6 +24,8 @@ STEP_S = 2
 FORECAST_S = 10
 WINDOW_S = 300
 LEAD_S = 30
+MORE_POWER = 1.1
+"""Past this multiple of the recent power, a burst or a step is the cause and not the heat."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Run:
     headroom_k: np.ndarray
     quantiles_s: np.ndarray
     """Every FORECAST_S: low, median and high × GPUs."""
+    warning: np.ndarray
+    """Every FORECAST_S."""
     named_s: np.ndarray
     """When each GPU was first called degrading."""
 
@@ -43,19 +47,25 @@ def true_mean_headroom_k(run):
     return uniform_filter1d(run.headroom_k, 121, axis=0)[::FORECAST_S]
 
 
+def throttled_lately(run):
+    """A baseline that foresees nothing."""
+    so_far = np.cumsum(run.throttled, axis=0)[::FORECAST_S]
+    return so_far > so_far[np.maximum(np.arange(len(so_far)) - WINDOW_S // FORECAST_S, 0)]
+
+
 WARNINGS = {
+    "the warning": lambda run: run.warning,
     "low ≤ 300 s": lambda run: run.quantiles_s[:, 0] <= WINDOW_S,
-    "median ≤ 60 s": lambda run: run.quantiles_s[:, 1] <= 60,
-    "high ≤ 300 s": lambda run: run.quantiles_s[:, 2] <= WINDOW_S,
+    "throttled lately": throttled_lately,
     "oracle ≤ 3.5 K": lambda run: true_mean_headroom_k(run) <= 3.5,
-    "oracle ≤ 1.5 K": lambda run: true_mean_headroom_k(run) <= 1.5,
+    "oracle ≤ 2 K": lambda run: true_mean_headroom_k(run) <= 2,
 }
 
 
 def simulate(scenario, seed, gpus):
     layout = Layout(reference_site(gpus, scenario))
     hall, screen, estimator = Hall(layout, scenario, seed), Screen(layout), Estimator(layout)
-    throttled, power_w, headroom_k, quantiles_s = [], [], [], []
+    throttled, power_w, headroom_k, quantiles_s, warning = [], [], [], [], []
     named_s = np.full(layout.gpu_count, np.inf)
     for second in range(int(hall.duration_s)):
         truth = hall.truth()
@@ -69,11 +79,12 @@ def simulate(scenario, seed, gpus):
             now = estimator.update(seen.time_s, seen.gpus, inlet_c)
             named_s[now.degrading] = np.minimum(named_s[now.degrading], second)
         if second % FORECAST_S == 0:
+            warning.append(now.warning)
             quantiles_s.append(
                 [now.time_to_throttle_low_s, now.time_to_throttle_s, now.time_to_throttle_high_s]
             )
         hall.advance(1)
-    return Run(*map(np.array, (throttled, power_w, headroom_k, quantiles_s)), named_s)
+    return Run(*map(np.array, (throttled, power_w, headroom_k, quantiles_s, warning)), named_s)
 
 
 def spells(flags, gap):
@@ -83,24 +94,38 @@ def spells(flags, gap):
     return [(part[0], part[-1]) for part in parts if len(part)]
 
 
+def onsets(throttled, headroom_k, power_w):
+    """For one GPU, the seconds of each kind of onset, less those that follow a step in load."""
+    last_minute_w = np.convolve(power_w, np.r_[0, np.ones(60) / 60])[: len(power_w)]
+    next_minute_s = np.convolve(throttled, np.ones(60))[59:]
+    kinds = {
+        "heat": (headroom_k <= 0) & (power_w <= MORE_POWER * last_minute_w),
+        "lasting": throttled & (next_minute_s >= 30),
+        "all": throttled,
+    }
+    for kind, flags in kinds.items():
+        for onset in (first for first, _ in spells(flags, WINDOW_S) if first >= WINDOW_S):
+            before, lately = power_w[onset - 2 * LEAD_S : onset].reshape(2, -1).mean(axis=1)
+            if kind == "all" or lately <= MORE_POWER * before:
+                yield kind, onset
+
+
 def score_warnings(run, warnings):
     """`warnings` is true or false for each forecast and GPU."""
     count, seconds = Counter(), len(run.throttled)
-    for throttled, warned, power_w in zip(run.throttled.T, warnings.T, run.power_w.T, strict=True):
-        next_minute_s = np.convolve(throttled, np.ones(60))[59:]
-        for kind, flags in ("any", throttled), ("lasting", throttled & (next_minute_s >= 30)):
-            for onset in (first for first, _ in spells(flags, WINDOW_S) if first >= WINDOW_S):
-                before, lately = power_w[onset - 2 * LEAD_S : onset].reshape(2, -1).mean(axis=1)
-                if lately > 1.1 * before:
-                    count["load steps"] += kind == "any"
-                    continue
-                count[kind] += 1
-                count[f"{kind} flagged"] += warned[(onset - LEAD_S) // FORECAST_S]
-        for first, last in spells(warned, WINDOW_S // FORECAST_S):
-            start, end = first * FORECAST_S, last * FORECAST_S + WINDOW_S
-            if end <= seconds:
+    for gpu, (throttled, warned) in enumerate(zip(run.throttled.T, warnings.T, strict=True)):
+        for kind, onset in onsets(throttled, run.headroom_k[:, gpu], run.power_w[:, gpu]):
+            count[kind] += 1
+            count[f"{kind} flagged"] += warned[(onset - LEAD_S) // FORECAST_S]
+        for first, last in spells(warned, 1 if warnings is run.warning else WINDOW_S // FORECAST_S):
+            start, end = first * FORECAST_S, (last + 1) * FORECAST_S
+            # The warning already stays on for a window after its cause. The others are given one.
+            end += 0 if warnings is run.warning else WINDOW_S
+            if end < seconds:
                 count["alarms"] += 1
                 count["false"] += not throttled[start:end].any()
+                count["idle"] += not throttled[start : start + 2 * WINDOW_S].any()
+                count["late"] += throttled[max(start - WINDOW_S, 0) : start].any()
     return count
 
 
@@ -128,11 +153,14 @@ def share(count, part, whole):
 def report_forecasts(scenario, runs):
     for name, warn in WARNINGS.items():
         count = sum((score_warnings(run, warn(run)) for run in runs), Counter())
+        flagged = (
+            f"{share(count, f'{kind} flagged', kind)} of {count[kind]} ({kind})"
+            for kind in ("heat", "lasting", "all")
+        )
         print(
-            f"{scenario}: {name} flags {share(count, 'any flagged', 'any')} of {count['any']} "
-            f"onsets and {share(count, 'lasting flagged', 'lasting')} of {count['lasting']} "
-            f"lasting ones ({count['load steps']} load steps left out); "
-            f"{share(count, 'false', 'alarms')} of {count['alarms']} alarms are false"
+            f"{scenario}: {name} flags {', '.join(flagged)}. Of {count['alarms']} alarms, "
+            f"{share(count, 'false', 'alarms')} are false, {share(count, 'idle', 'alarms')} see no "
+            f"slowdown in ten minutes, and {share(count, 'late', 'alarms')} come after one"
         )
     count = sum((score_band(run) for run in runs), Counter())
     count["inside"] = count["forecasts"] - count["early"] - count["late"]
@@ -154,7 +182,7 @@ def report_naming(scenario, seed, run):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=128)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[6, 7, 8])
     parser.add_argument("--scenarios", nargs="+", default=["hot-hall", "heat-wave", "drift", "day"])
     args = parser.parse_args()
     for scenario in args.scenarios:

@@ -27,6 +27,7 @@ from coldaisle.models.line_fit import Lines
 from coldaisle.models.recent import InletTrend, RecentPower
 from coldaisle.models.snapshot import GpuReadings
 from coldaisle.models.throttle import ThermalEstimate
+from coldaisle.models.throttle_watch import ThrottleWatch, Warnings
 
 _SAME_INSTANT_S = 0.05
 _SAME_VALUE_S = 0.5
@@ -52,6 +53,7 @@ class EstimatorState:
     uuid: Texts
     tracks: Tracks
     inlet: InletTrend
+    warnings: Warnings
     seeds: LearnedPaths
     """Waiting for their GPUs to appear."""
 
@@ -62,12 +64,14 @@ class Estimator:
         self._filter = HeatFilter(layout)
         self._limits = Limits(layout)
         self._watch = DegradationWatch(layout)
+        self._throttle_watch = ThrottleWatch(layout)
         nobody, unknown = np.full(layout.gpu_count, "", "U48"), missing(layout.gpu_count)
         line = np.array(astuple(self._watch.prior))
         self._prior = LearnedPaths(nobody, self._filter.prior, self._filter.prior_covariance, line)
         self._blank = self._tracks(unknown, unknown, unknown, self._prior)
         no_seeds = self._prior.take(nobody != "")
-        self.state = EstimatorState(nobody, self._blank, InletTrend.blank(len(nobody)), no_seeds)
+        inlet, quiet = InletTrend.blank(len(nobody)), Warnings(None, np.zeros(len(nobody)))
+        self.state = EstimatorState(nobody, self._blank, inlet, quiet, no_seeds)
 
     def update(self, time_s: float, gpus: GpuReadings, inlet_c: Floats) -> ThermalEstimate:
         """`gpus` is screened. `inlet_c` is each GPU's zone's hottest inlet, or NaN."""
@@ -96,8 +100,14 @@ class Estimator:
             self._limits.step(old.gaps, fresh, dt, gpus, power_w),
             wear,
         )
-        self.state = EstimatorState(self.state.uuid, tracks, inlet, self.state.seeds)
-        return self._estimate(time_s, gpus, events)
+        state = self.state
+        self.state = EstimatorState(state.uuid, tracks, inlet, state.warnings, state.seeds)
+        estimate = self._estimate(time_s, gpus, events)
+        warnings, news = self._throttle_watch.step(state.warnings, time_s, estimate)
+        if warnings is state.warnings:
+            return estimate
+        self.state = EstimatorState(state.uuid, tracks, inlet, warnings, state.seeds)
+        return replace(estimate, warning=warnings.standing, events=events + news)
 
     def learned(self) -> LearnedPaths:
         """What is worth keeping across a restart: of every GPU read so far, and unused seeds."""
@@ -177,6 +187,7 @@ class Estimator:
             doubt_k2 += ((fast + course.slow_k_per_w) * self._filter.unseen_w(blind_s)) ** 2
         return ThermalEstimate(
             throttling=gpus.throttling > 0,
+            warning=self.state.warnings.standing,
             model_poor=(np.abs(belief.bias) > _POOR_BIAS) | (belief.noise_k2 > _POOR_NOISE_K2),
             degrading=tracks.wear.named_at_w > 0,
             events=events,

@@ -22,10 +22,10 @@ MOVING, READ = slice(AIR, SINK + 1), slice(SINK, SIZE)
 AIR_DRIFT_K2_PER_S = 0.002
 _SINK_DRIFT_K2_PER_S = 0.03
 _PARAMETER_DRIFT_PER_S = 3e-6
-_SOAK_SHARE = 0.42
-_UNKNOWN_AIR_C, _UNKNOWN_AIR_SD_K = 27.0, 5.5
+_SOAK_SHARE = 0.427
+_UNKNOWN_AIR_C, _UNKNOWN_AIR_SD_K = 27.0, 5.4
 _PREHEAT_K, _PREHEAT_SD_K = 3.0, 4.0
-_UNSETTLED_SD_K = 7.0
+_UNSETTLED_SD_K = 6.6
 _FIRST_NOISE_K2, _LEAST_NOISE_K2 = 0.9, 0.04
 _NOISE_READINGS = 120
 _BIAS_WEIGHT = 0.15
@@ -59,12 +59,18 @@ class HeatFilter:
         slow = layout.per_gpu(thermal.prior_slow_k_per_w)
         tau_s = layout.per_gpu(lambda gpu: gpu.model.tau_s)
         # The site file's one time constant is the weighted geometric mean of these two.
-        log_tau, self.soak_tau_s = np.log(tau_s / 2.15), 3 * tau_s
+        log_tau, self.soak_tau_s = np.log(tau_s / 2.18), 2.9 * tau_s
         sink, soak = (1 - _SOAK_SHARE) * slow, _SOAK_SHARE * slow
-        self.prior = np.array([sink, -0.28 * slow, log_tau, fast, -0.26 * fast, soak])
-        spread = [0.32 * slow, 0.63 * slow, 0 * slow + 0.68, 0.42 * fast, 0.95 * fast, 0.5 * slow]
+        self.prior = np.array([sink, -0.29 * slow, log_tau, fast, -0.28 * fast, soak])
+        spread = [0.3 * slow, 0.57 * slow, 0 * slow + 0.6, 0.43 * fast, 0.91 * fast, 0.48 * slow]
         variance = np.array(spread) ** 2
         self.prior_covariance = np.eye(len(PARAMETERS))[:, :, None] * variance
+        # A cooler's whole resistance is better known than how it divides, and it bends as a whole.
+        together = np.zeros((3, *variance.shape))
+        together[0, [0, 3]] = 0.19 * slow, -0.19 * slow
+        together[1, [0, 5]] = 0.15 * slow, -0.15 * slow
+        together[2, [1, 4]] = 0.27 * slow, 0.27 * fast
+        self.prior_covariance += np.einsum("kin,kjn->ijn", together, together)
         self._prior_variance = _all_rows(variance, 0.0)
         lowest = [slow / 30, -5 * slow, log_tau - 1.2, fast / 50, -5 * fast, -slow]
         # A sink as slow as the soak could not be told from it, and the filter would stick there.

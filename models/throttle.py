@@ -40,6 +40,8 @@ class ThermalEstimate:
     """
 
     throttling: Bools
+    warning: Bools
+    """Throttling is about to begin, or its episode is not yet over. What an operator is told."""
     model_poor: Bools
     """Recent readings disagree with the model, all on one side or by several K."""
     degrading: Bools

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 
 def told(bench):
-    return [(event.kind, event.subject) for event in bench.events]
+    return [(event.kind, event.subject) for event in bench.events if "cooling" in event.kind]
 
 
 def test_a_gpu_that_slowly_clogs_is_named_before_it_throttles():

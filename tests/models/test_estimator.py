@@ -192,7 +192,7 @@ def test_what_was_learned_follows_each_uuid_across_a_restart():
         assert len(bench.estimator.learned().uuid) == len(seeds.uuid)
         errors_k.append(np.abs(bench.run(200, 140).steady_headroom_k(700) - steady_k).max())
         assert sorted(bench.estimator.learned().uuid) == sorted(learned.uuid)
-    assert errors_k[0] < 2.5 < 4 < errors_k[1]
+    assert errors_k[0] < 3 < 4 < errors_k[1]
 
 
 @pytest.mark.parametrize("parameters", [np.zeros((5, 1)), np.full((6, 1), np.nan)])

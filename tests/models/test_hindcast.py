@@ -54,4 +54,4 @@ def test_recorded_logs_are_predicted_better_than_by_a_plain_filter(
     name, columns, max_w, plain_filter_k
 ):
     _, temp_c, predicted_c = hindcast_log(need_data(f"gpu-logs/{name}"), LogOptions(columns), max_w)
-    assert np.sqrt(np.nanmean((predicted_c - temp_c) ** 2)) < 0.82 * plain_filter_k
+    assert np.sqrt(np.nanmean((predicted_c - temp_c) ** 2)) < 0.8 * plain_filter_k

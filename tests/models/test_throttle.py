@@ -79,3 +79,25 @@ def test_following_the_limit_settles_just_outside_the_margin():
         least_k = min(least_k, (87 - bench.core_c).min())
     assert least_k > 2.5
     assert_allclose(87 - bench.core_c, 4.2, atol=1.2)
+
+
+def test_a_warming_server_is_warned_of_once_and_in_time():
+    bench, warned_s, reached_s = Bench(power_w=600), np.full(8, np.inf), np.full(8, np.inf)
+    while np.isinf(reached_s).any():
+        bench.air_c += 0.1
+        warned_s[bench.run(2, 600).warning & np.isinf(warned_s)] = bench.time_s
+        reached_s[(bench.core_c >= 87) & np.isinf(reached_s)] = bench.time_s
+        bench.inlet_c = bench.air_c - 2
+    assert ((reached_s - warned_s >= 30) & (reached_s - warned_s < 150)).all()
+
+    assert bench.run(280, 150).warning.all()
+    assert not bench.run(120, 150).warning.any()
+    news = [(event.kind, event.subject) for event in bench.events]
+    assert news == [("throttle_warning", "s1"), ("throttle_warning_ended", "s1")]
+
+
+def test_a_gpu_that_throttles_unforeseen_is_warned_of_at_once():
+    bench = Bench(count=2)
+    assert not bench.run(62, 300).warning.any()
+    assert bench.run(2, 300, throttling=[0, 1]).warning.tolist() == [False, True]
+    assert [event.message for event in bench.events] == ["GPU 1: throttling"]
