@@ -96,9 +96,9 @@ class GpuRules:
             guarded_s = np.where(state.hot & ~(spare_k > _GUARD_NEAR_K), now_s, guarded_s)
 
         verdict = np.zeros(layout.gpu_count, np.uint8)
-        verdict[np.isnan(wanted_w) & np.isnan(wanted_mhz)] = Verdict.NOT_PROPOSED
-        cap_w = np.where(np.isnan(wanted_w), last_w, wanted_w)
-        clock_mhz = np.where(np.isnan(wanted_mhz), last_mhz, wanted_mhz)
+        no_w, no_mhz = np.isnan(wanted_w), np.isnan(wanted_mhz)
+        verdict[no_w & no_mhz] = Verdict.NOT_PROPOSED
+        cap_w, clock_mhz = np.where(no_w, last_w, wanted_w), np.where(no_mhz, last_mhz, wanted_mhz)
         verdict[(cap_w < layout.gpu_min_w) | (clock_mhz < layout.gpu_min_mhz)] = Verdict.BOUND
         cap_w, clock_mhz = np.minimum(cap_w, top_w), np.minimum(clock_mhz, layout.gpu_max_mhz)
 
@@ -110,7 +110,7 @@ class GpuRules:
         cap_w, clock_mhz = np.minimum(cap_w, most_w), np.minimum(clock_mhz, most_mhz)
 
         letting_go, cut_s = self._no_cap, state.cut_s
-        other = gpus.holder == Holder.OTHER
+        other = gpus.holder == Holder.OTHER.value
         if imposed.any() or other.any():
             verdict[other] = Verdict.OTHER_WRITER
             verdict = np.where(imposed, imposed, verdict)

@@ -4,6 +4,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,7 +39,13 @@ class Logs:
 
     def chunks(self) -> Iterator[Chunk]:
         """From the start, in time order. It can be called again for another pass."""
-        return grid.chunks(self.description, self._gpu_tracks, self._point_tracks)
+        chunks = grid.chunks(self.description, self._gpu_tracks, self._point_tracks)
+        # Polars releases the GIL, so the next chunk is read while the caller works on this one.
+        with ThreadPoolExecutor(1) as reader:
+            coming = reader.submit(next, chunks, None)
+            while chunk := coming.result():
+                coming = reader.submit(next, chunks, None)
+                yield chunk
 
 
 @contextmanager
