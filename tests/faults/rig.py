@@ -113,6 +113,7 @@ class Rig(contextlib.AsyncExitStack):
         self.site = {
             "state_dir": "state",
             "control": {"period_s": 0.5, "plan_period_s": 3, "lease_s": LEASE_S},
+            "limits": {"cap_rise_w_per_s": 500},
             "gpu_types": {
                 "h100": {
                     "min_power_w": 200,
