@@ -87,6 +87,8 @@ def _read(path: Path, options: LogOptions, where: Sequence[str]) -> Floats:
         blocks.append(block.select(LINE, **{name: str(places[name]) for name in names}))
         if (count := count + len(block)) > _MAX_ROWS:
             raise findings.error(f"a benchmark table has at most {_MAX_ROWS:,} rows")
+    for skipped in findings.report().skipped:
+        raise findings.error(f"line {skipped.first_line}: {skipped.reason}")
     if not count:
         raise findings.error("it has no rows")
     rows = pl.concat(blocks)
@@ -116,6 +118,6 @@ def _choose(rows: pl.DataFrame, name: str, wanted: str | None, findings: Finding
         problem = (
             f"it mixes several values of {name}" if wanted is None else f"no {name} is {wanted!r}"
         )
-        shown = ", ".join(value[:40] for value in found[:12])
+        shown = ", ".join(repr(value[:40]) for value in found[:12])
         raise findings.error(f"{problem}: give --where {name}=VALUE, with one of {shown}")
     return rows.filter(text == wanted)

@@ -6,14 +6,24 @@ from typing import Annotated
 
 import typer
 
+from coldaisle.cli.calibrate import ModelFile
+
 
 def cosim(
     config: Annotated[Path, typer.Option(help="A site file. Its points may be left as {}.")],
+    model: ModelFile = None,
 ) -> None:
     """Control an outside plant: one JSON line of readings in, one of commands out."""
+    from coldaisle.calibration.model import read_model
+    from coldaisle.calibration.use import overlay
     from coldaisle.config.layout import Layout
     from coldaisle.cosim.lockstep import answers
     from coldaisle.cosim.site import load_cosim_site
+    from coldaisle.logs import configure_logging
 
-    for answer in answers(Layout(load_cosim_site(config)), sys.stdin.buffer):
+    configure_logging(False)
+    given = read_model(model) if model else None
+    if given and (given.gpus or given.learned):
+        print("coldaisle: cosim takes only the tables of --model", file=sys.stderr)
+    for answer in answers(Layout(overlay(load_cosim_site(config), given)), sys.stdin.buffer):
         print(answer, flush=True)

@@ -84,7 +84,7 @@ def test_a_benchmark_table_is_chosen_from_and_checked(tmp_path):
     figures = read_model(out).pools["chat"].model_dump(exclude_unset=True)
     wanted = {"decode_ms": 40, "decode_ms_per_request": 0.4, "prefill_ms_per_token": 0.14}
     assert figures == pytest.approx(wanted, rel=0.01)
-    assert "--where model=VALUE, with one of large, small" in refusal("calibrate", path)
+    assert "--where model=VALUE, with one of 'large', 'small'" in refusal("calibrate", path)
     table(path, header, [*rows[:3], ("Small", 512, 1, "n/a", 20)])
     assert "line 5: prompt_time" in refusal("calibrate", path, "--out", out)
     assert read_model(out).pools["chat"].decode_ms == figures["decode_ms"]
