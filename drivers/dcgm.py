@@ -54,7 +54,7 @@ async def probe_dcgm(layout: Layout) -> list[ProbeResult]:
 
 async def look_at_exporters(layout: Layout) -> dict[str, dict[str, ExportedGpu]]:
     """One look at each server's GPUs. `probe_dcgm` says why a server is absent."""
-    seen = {}
+    seen: dict[str, dict[str, ExportedGpu]] = {}
 
     async def look(server: Server) -> None:
         with suppress(ScrapeError):

@@ -236,7 +236,7 @@ async def probe_prometheus(layout: Layout) -> list[ProbeResult]:
 
 async def look_at_fleets(layout: Layout) -> Hosts:
     """One look at each listed server's GPUs. `probe_prometheus` says why a server is absent."""
-    seen = {}
+    seen: Hosts = {}
     for device in (device for device in _devices(layout) if device.servers):
         with suppress(ScrapeError):
             async with HttpClient(device.config) as client:

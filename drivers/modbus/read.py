@@ -1,9 +1,10 @@
 """Reads one unit's points in as few requests as are safe."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
+from pymodbus.pdu import ModbusPDU
 from pymodbus.pdu.bit_message import ReadCoilsRequest, ReadDiscreteInputsRequest
 from pymodbus.pdu.register_message import ReadHoldingRegistersRequest, ReadInputRegistersRequest
 
@@ -13,7 +14,7 @@ from coldaisle.drivers.modbus.codec import decode, is_sentinel
 from coldaisle.drivers.modbus.link import Link
 from coldaisle.drivers.wire import NoAnswerError, Reading, RefusedError
 
-_REQUESTS = {
+_REQUESTS: dict[Table, Callable[..., ModbusPDU]] = {
     "holding": ReadHoldingRegistersRequest,
     "input": ReadInputRegistersRequest,
     "coil": ReadCoilsRequest,
@@ -130,7 +131,7 @@ class ModbusReader:
         if span.table in ("coil", "discrete"):
             values, due = [int(bit) for bit in reply.bits], 8 * math.ceil(count / 8)
         else:
-            values, due = reply.registers, count
+            values, due = list(reply.registers), count
         if len(values) != due:
             self._link.distrust(self._device)
             raise NoAnswerError(f"a reply with {len(values)} values instead of {due}")
