@@ -89,10 +89,12 @@ class CoolingLearner:
                 Parameter("log_fan_w", np.log(prior.fan_w + 1), 0.5, 0.05, np.log(20)),
             ],
         )
+        # Less is known of equipment that the site file does not list.
+        slope_sd = 0.01 if self._meters.has_servers.all() else 0.025
         self.growth = Parameters(
             layout.zones,
             [
-                Parameter("server_slope_per_k", prior.server_slope_per_k, 0.01, 0.001, 0.15),
+                Parameter("server_slope_per_k", prior.server_slope_per_k, slope_sd, 0.001, 0.15),
                 Parameter("server_power_per_k", prior.server_power_per_k, 0.002, 0.0002, 0.02),
                 Parameter("load_trend_per_h", zero, 0.1, 0.2, 1.0),
             ],
