@@ -68,7 +68,12 @@ class Memory:
             priors = untaught[group].learned()
             taught = {n: of for n, of in parameters.learned().items() if of != priors[n]}
             figures[group] = figures.get(group, {}) | taught
-        return Lessons(loop.estimator.learned(), {k: v for k, v in figures.items() if v})
+        try:
+            paths = loop.estimator.learned()
+        except ValueError as error:  # A filter has lost its numbers, which must not stop control.
+            _log.error("learned_paths_unusable", cause=str(error))
+            paths = self._known.paths()
+        return Lessons(paths, {k: v for k, v in figures.items() if v})
 
     def save(self, lessons: Lessons) -> None:
         """Blocks on the disk, so call it from a thread."""

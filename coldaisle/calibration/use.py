@@ -31,7 +31,9 @@ def overlay(site: Site, model: Model | None) -> Site:
                 table = update[kind][name].model.model_copy(update=figures)
                 update[kind][name] = owner.model_copy(update={"model": table})
                 unused.pop(source, None)
-        _report(kind, unused, owners)
+        sizes = model.card_w if kind == "gpu_types" else {}
+        labels = (f"{n or 'a card'} of {sizes[n]:g} W" if n in sizes else n for n in unused)
+        _report(kind, labels, owners)
     return site.model_copy(update=update)
 
 

@@ -1,5 +1,6 @@
 """The model file, and what it may and may not do to a site."""
 
+import copy
 import json
 from dataclasses import replace
 
@@ -118,9 +119,9 @@ def test_a_type_from_a_log_goes_to_cards_of_its_size_or_is_reported(card_w, tau_
     model = Model.model_validate({"gpu_types": {"X": {"tau_s": 50}}, "card_w": {"X": card_w}})
     with capture_logs() as logs:
         assert overlay(SITE, model).gpu_types["h100"].model.tau_s == tau_s
-    assert [("'X'" in log["message"], log["key"]) for log in logs] == [(True, "gpu_types")] * (
-        tau_s == 30
-    )
+    assert [("'X of 400 W'" in log["message"], log["key"]) for log in logs] == [
+        (True, "gpu_types")
+    ] * (tau_s == 30)
 
 
 def test_seeds_reach_the_estimator_and_the_beliefs():
@@ -215,3 +216,13 @@ def test_a_corrupt_file_is_kept_and_a_full_disk_destroys_nothing(taught, tmp_pat
     assert path.read_bytes() == saved
     assert (tmp_path / "learned-set-aside-1.json").read_text() == "{cut short"
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_filter_that_has_lost_its_numbers_spoils_neither_control_nor_the_file(taught, tmp_path):
+    memory = Memory(tmp_path, None)
+    memory.save(memory.collect(taught))
+    loop, memory = restarted(tmp_path)
+    loop.state = copy.deepcopy(taught.state)
+    loop.estimator.state.tracks.belief.mean[:] = np.nan
+    memory.save(memory.collect(loop))
+    assert len(read_model(tmp_path / "learned.json").gpus) == 16
