@@ -82,8 +82,8 @@ def _figures(outcomes: dict[str, Outcome]) -> Iterator[Figure]:
     """The first controller, against the last."""
     (name, first), (rival, last) = (list(outcomes.items())[i] for i in (0, -1))
     for label, key, form in (
-        ("Job energy", "job_energy_kwh", "{:,.0f} kWh"),
-        ("Total energy", "total_energy_kwh", "{:,.0f} kWh"),
+        ("Job energy", "job_energy_kwh", "{:,.1f} kWh"),
+        ("Total energy", "total_energy_kwh", "{:,.1f} kWh"),
         ("Objective missed", "slo_violation_rate", "{:.2%}"),
         ("Throttling", "throttle_gpu_s", "{:,.0f} GPU-s"),
     ):

@@ -49,11 +49,13 @@ class Hall:
         listed_w = layout.sum_by_server(now.gpus.power_w) + layout.server_rest_w
         extra_w = meters.it_w(now.sensors.value) - group_sum(listed_w, meters.server_zone, count)
         servers_w = np.maximum(servers_w + fill(extra_w, 0.0), 0)
-        self._rest_w = np.where(meters.has_servers, servers_w, air.heat_w)
+        self._rest_w = np.where(meters.has_servers, servers_w, fill(air.measured_heat_w, 0.0))
         self._heat_w = self._rest_w + group_sum(gpu_w, layout.gpu_zone, count)
         model_w = self._room.cooling_power_w(self._heat_w, self._supply_c, self._outside_c, air.fan)
         metered_w = meters.cooling_w(now.sensors.value, self._heat_w)
         self._scale = fill(metered_w / np.maximum(model_w, 1), 1.0)
+        # A zone whose heat is unknown is left out.
+        self._scale *= self._heat_w > 0
 
     def settled(self, plan: Plan | None, gpu_w: Floats) -> Settings:
         """Where the plan ends. Its fans are sized for the recorded heat, so they are scaled."""

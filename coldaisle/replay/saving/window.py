@@ -153,7 +153,8 @@ class Window:
             even = np.where(now.steering.holder == Holder.OURS.value, 1, weight)
             other_w = traffic.power_w(even, np.where(ours, 1, clock))
         else:
-            steered = weight * fill(approved.steering.weight, 1.0)
+            # Part weights answer a heat that shadow never relieves, so only resting counts.
+            steered = weight * (approved.steering.weight != 0)
             paced = np.minimum(traffic.paced_clock(steered, caution), clock)
             free = np.isfinite(approved.clock_mhz[first])
             other_w = traffic.power_w(steered, np.where(free, paced, clock))
