@@ -22,7 +22,7 @@ class GpuType(Section):
     max_clock_mhz: Positive
     clock_step_mhz: Positive = 15.0
     throttle_c: ChipCelsius
-    """Where the core starts to slow itself. A margin that the GPU reports takes precedence."""
+    """Where the core slows itself. Headroom is the least of core, memory and reported margin."""
     memory_limit_c: ChipCelsius = 95.0
     model: GpuModel = GpuModel()
 

@@ -15,8 +15,12 @@ from coldaisle.models.commands import Why
 from coldaisle.models.power import PowerCurve
 from coldaisle.models.throttle import ThermalEstimate
 
+WORKING_DRAW = 0.8
+"""Of full power: about the least that a GPU at work draws at top clock."""
 # Long enough for a cap to arrive and act; short enough to use the heat sink through a burst.
 _THERMAL_HORIZON_S = 30.0
+# A GPU expected to settle this far clear of its margin is not capped on doubt alone.
+_NEAR_K = 10.0
 # A wrong power model must not turn the cap into a brake.
 _CAP_OVER_PEAK = 1.25
 _CAP_OVER_MEAN = 1.1
@@ -68,7 +72,7 @@ class Allocator:
     def attainable_w(self, allowance: Allowance) -> Floats:
         """What each GPU would be given if all asked for their most."""
         most_w = self._layout.gpu_max_w
-        return np.fmin(self._fit_budgets(most_w, most_w, allowance), allowance.enforced_w)
+        return np.fmin(self._fit_budgets(most_w, (), allowance), allowance.enforced_w)
 
     def allocate(
         self, wish: Wish, curve: PowerCurve, thermal: ThermalEstimate, allowance: Allowance
@@ -80,10 +84,14 @@ class Allocator:
         share = curve.share(wanted)
         loose_w = np.ceil(high_w * share * _CAP_OVER_PEAK / _LOOSE_CAP_STEP_W) * _LOOSE_CAP_STEP_W
         loose_w = np.clip(loose_w, low_w, high_w)
-        thermal_w = thermal.power_limit_w(_THERMAL_HORIZON_S, layout.site.control.thermal_margin_k)
-        cool_w = np.maximum(np.fmin(loose_w, thermal_w), low_w)
+        cool_w, margin_k = loose_w, layout.site.control.thermal_margin_k
+        if (near := thermal.steady_headroom_k(loose_w) < margin_k + _NEAR_K).any():
+            thermal_w = np.maximum(thermal.power_limit_w(_THERMAL_HORIZON_S, margin_k), low_w)
+            cool_w = np.where(near, np.fmin(loose_w, thermal_w), loose_w)
         mean_w = wish.top_draw_w * share
-        cap_w = self._fit_budgets(cool_w, mean_w, allowance)
+        # Under the knee a cap duty-cycles, which wastes most: all work is brought up to it first.
+        knee_w = np.minimum(wish.top_draw_w / WORKING_DRAW, high_w) * curve.knee_power
+        cap_w = self._fit_budgets(cool_w, (knee_w, mean_w * _CAP_OVER_MEAN), allowance)
         usable_w = np.fmin(cap_w, allowance.enforced_w)
         limited = np.where(usable_w < cool_w - 1, Why.BUDGET.value, Why.THERMAL.value)
         why = np.where(usable_w < np.minimum(mean_w * _CAP_OVER_MEAN, loose_w), limited, wish.why)
@@ -108,7 +116,9 @@ class Allocator:
     def _least_in_job(self, values: Floats) -> Floats:
         return np.fmin(values, spread(group_min(values, self._job, self._jobs), self._job))
 
-    def _fit_budgets(self, cap_w: Floats, mean_w: Floats, allowance: Allowance) -> Floats:
+    def _fit_budgets(
+        self, cap_w: Floats, needs_w: tuple[Floats, ...], allowance: Allowance
+    ) -> Floats:
         budget_w, fixed_w = allowance.budget_w, allowance.fixed_w
         free = np.isnan(fixed_w)
         counted_w = np.where(free, cap_w, fixed_w)
@@ -117,6 +127,6 @@ class Allocator:
             return cap_w
         floor_w = np.where(free, layout.gpu_min_w, fixed_w)
         for owner in self._levels:
-            need_w = np.clip(mean_w * _CAP_OVER_MEAN, floor_w, counted_w)
-            counted_w = share_watts(budget_w, owner, self._ranks, (floor_w, need_w, counted_w))
+            steps_w = (floor_w, *(np.minimum(need, counted_w) for need in needs_w), counted_w)
+            counted_w = share_watts(budget_w, owner, self._ranks, steps_w)
         return np.where(free, counted_w, cap_w)

@@ -6,7 +6,7 @@ import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats, fill, missing, spread
 from coldaisle.config.layout import Layout
-from coldaisle.controller.allocator import Allocation, Allocator, Allowance, Wish
+from coldaisle.controller.allocator import WORKING_DRAW, Allocation, Allocator, Allowance, Wish
 from coldaisle.controller.cooling import CoolingMoves, CoolingState
 from coldaisle.controller.groups import Groups
 from coldaisle.controller.headroom import Supply, headroom
@@ -174,10 +174,16 @@ class Controller:
         self, snapshot: Snapshot, thermal: ThermalEstimate, allowance: Allowance
     ) -> Allocation:
         layout, adapter = self._layout, self.adapter
-        clock, why = self._serving.clocks(snapshot, adapter.beliefs, adapter.latency_wrong)
+        draining = self._steerer.switching(snapshot.steering)
+        clock, why = self._serving.clocks(
+            snapshot, adapter.beliefs, adapter.latency_wrong, draining
+        )
         if (cooled := self._cooled_clock(snapshot.time_s)) is not None:
             clock, why = np.fmin(cooled, clock), np.where(cooled < clock, Why.COOLING, why)
-        wish = Wish(clock, why, self._draw.at_top_clock_w)
+        # The recent draw of one that has just been idle, or starved, says little of its need.
+        working = spread(snapshot.serving.running + snapshot.steering.weight, layout.gpu_instance)
+        least_w = np.where(working > 0, WORKING_DRAW * layout.gpu_max_w, 0)
+        wish = Wish(clock, why, np.maximum(self._draw.at_top_clock_w, least_w))
         chosen = self._allocator.allocate(wish, adapter.beliefs.curve, thermal, allowance)
         blind = np.isnan(snapshot.gpus.temp_c)
         if not blind.any():

@@ -28,7 +28,9 @@ from coldaisle.models.snapshot import Snapshot
 
 # Instances are woken for the load that is forecast this far ahead, as well as for the present one.
 _READY_FOR_S = np.array([0.0, 300.0])
-_CLEAR_BACKLOG_S = 30.0
+_CLEAR_BACKLOG_S = 15.0
+# A drain is all decode, which is as fast at this clock as at the top.
+_DRAIN_CLOCK = 0.65
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,9 @@ class Serving:
         self._forecast.state, self._pace.state = state.forecast, state.pace
 
     def clocks(
-        self, snapshot: Snapshot, beliefs: Beliefs, distrusted: Bools
+        self, snapshot: Snapshot, beliefs: Beliefs, distrusted: Bools, hurried: Bools
     ) -> tuple[Floats, Codes]:
-        """For each GPU, as a share of its top clock, and why."""
+        """For each GPU, as a share of its top clock, and why. `hurried` ones are draining."""
         if not self._layout.instances:
             return self._opaque_clock, self._opaque_why
         time_s, serving = snapshot.time_s, snapshot.serving
@@ -79,6 +81,7 @@ class Serving:
         batch = np.where(distrusted, np.nan, batch)
         engine, mix = self._engine(snapshot, beliefs), self._tally.state.mix
         paced = self._pace.update(time_s, engine, mix, batch, rate)
+        paced = np.where(hurried, np.maximum(paced, _DRAIN_CLOCK), paced)
         paced = spread(paced, self._layout.gpu_instance)
         why = np.where(paced > self._knee_clock + 1e-3, Why.LATENCY.value, Why.EFFICIENT.value)
         unknown = np.isnan(paced)

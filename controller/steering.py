@@ -18,7 +18,7 @@ _RISE_S = 20.0
 # Weights are worked out for a clock this far above the pool's need, so that they rarely bind.
 _CLOCK_AHEAD = 0.08
 # Without a faster variant to spill to, a queue helps nobody: only a runaway batch is stopped.
-_LOOSE_BATCH = 3.0
+_LOOSE_BATCH = 5.0
 _LEAST_CONCURRENCY = 4.0
 _EMERGENCY_SPARE = 1.5
 

@@ -209,4 +209,5 @@ class StepTest:
             setting=setting,
             setting_reason=tuple(reasons),
             clock_mhz=np.where(raised, least_mhz, proposal.clock_mhz),
+            why=np.where(raised, Why.STEP_TEST.value, proposal.why).astype(np.uint8),
         )

@@ -11,11 +11,12 @@ import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats, Ints
 
+_SWAMPED = 0.7
 _SHORT = 1.1
 _SPARE = 1.2
 _GIVE_BACK = 1.35
 _OUT_AT_ONCE = 0.125
-_RESTING_AT_ONCE = 0.25
+_MOST_AT_ONCE = 0.25
 
 
 def choose_variants(
@@ -39,9 +40,10 @@ def choose_variants(
     candidates = np.flatnonzero(free & ~busy)
     candidates = candidates[np.argsort(-order[candidates], kind="stable")]
     slots = max(math.ceil(_OUT_AT_ONCE * len(target)) - int(busy.sum()), 0)
-    # One that is resting needs no drain, and is not missed.
-    most = math.ceil(_RESTING_AT_ONCE * len(target)) - int(busy.sum())
-    slots = max(slots, min(int((order[candidates] > 1).sum()), most))
+    # More may go if they are resting, or if the pool is so short that waiting is what costs most.
+    most = math.ceil(_MOST_AT_ONCE * len(target)) - int(busy.sum())
+    swamped = emergency and own[~busy].sum() < _SWAMPED * load
+    slots = max(slots, most if swamped else min(int((order[candidates] > 1).sum()), most))
     slots = min(slots, int((own[~busy] > 0).sum()) - 1)
     total = rate.sum(axis=1)
     if emergency and own.sum() < _SHORT * load:
@@ -50,11 +52,13 @@ def choose_variants(
         chosen = int(np.argmax(np.where(able, quality, -1) if able.any() else total))
         gain = rate[chosen] - own
         candidates = candidates[gain[candidates] > 0]
-        enough = int(np.searchsorted(np.cumsum(gain[candidates]), _SPARE * load - own.sum())) + 1
+        # The backlog that builds during the drain must be cleared too.
+        wanted = (_GIVE_BACK if swamped else _SPARE) * load - own.sum()
+        enough = int(np.searchsorted(np.cumsum(gain[candidates]), wanted)) + 1
         target[candidates[: min(enough, slots)]] = chosen
         return target
 
-    spare = own[~busy].sum() - _SHORT * load
+    spare = own[~busy].sum() - (_SHORT if emergency else _GIVE_BACK) * load
     for i in sorted(candidates.tolist(), key=lambda i: quality[target[i]]):
         if slots <= 0:
             break

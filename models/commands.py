@@ -22,6 +22,7 @@ class Why(IntEnum):
     COOLING = 7
     LATENCY_UNKNOWN = 8
     NO_READING = 9
+    STEP_TEST = 10
 
 
 WHY_TEXT = {
@@ -35,6 +36,7 @@ WHY_TEXT = {
     Why.COOLING: "held back to what the cooling can remove",
     Why.LATENCY_UNKNOWN: "full speed: its latency is unknown",
     Why.NO_READING: "held: no trusted reading",
+    Why.STEP_TEST: "raised for a step test",
 }
 
 
