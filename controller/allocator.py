@@ -63,6 +63,8 @@ class Allocator:
         self._job = np.where(layout.gpu_job >= 0, instances + layout.gpu_job, layout.gpu_instance)
         self._jobs = int(self._job.max(initial=-1)) + 1
         self._opaque = layout.gpu_instance < 0
+        self._clock_only = layout.gpu_clock_enabled & ~layout.gpu_cap_enabled
+        self._by_clock = ~self._opaque | self._clock_only
         self._opaque_jobs = bool((self._job[self._opaque] >= 0).any())
         self._serving_jobs = bool((layout.gpu_job[~self._opaque] >= 0).any())
         priority = np.array([server.group.priority for server in layout.servers])[layout.gpu_server]
@@ -83,7 +85,7 @@ class Allocator:
         wanted = -self._least_in_job(-wish.clock) if self._serving_jobs else wish.clock
         share = curve.share(wanted)
         loose_w = np.ceil(high_w * share * _CAP_OVER_PEAK / _LOOSE_CAP_STEP_W) * _LOOSE_CAP_STEP_W
-        loose_w = np.clip(loose_w, low_w, high_w)
+        loose_w = np.minimum(np.maximum(loose_w, low_w), high_w)
         cool_w, margin_k = loose_w, layout.site.control.thermal_margin_k
         if (near := thermal.steady_headroom_k(loose_w) < margin_k + _NEAR_K).any():
             thermal_w = np.maximum(thermal.power_limit_w(_THERMAL_HORIZON_S, margin_k), low_w)
@@ -94,12 +96,15 @@ class Allocator:
         cap_w = self._fit_budgets(cool_w, (knee_w, mean_w * _CAP_OVER_MEAN), allowance)
         usable_w = np.fmin(cap_w, allowance.enforced_w)
         limited = np.where(usable_w < cool_w - 1, Why.BUDGET.value, Why.THERMAL.value)
-        why = np.where(usable_w < np.minimum(mean_w * _CAP_OVER_MEAN, loose_w), limited, wish.why)
+        felt_w = np.where(wanted < 1, np.minimum(mean_w * _CAP_OVER_MEAN, loose_w), loose_w)
+        why = np.where(usable_w < felt_w, limited, wish.why)
 
         # GPUs in lockstep wait for the slowest, so running faster than it only burns power.
         clock = wanted
-        if (squeezed := (usable_w < mean_w) & ~self._opaque).any():
-            own = np.where(squeezed, curve.clock_for(usable_w / wish.top_draw_w), np.nan)
+        # With no cap to clip its bursts, a ceiling must hold the peak and not only the mean.
+        draw_w = np.where(self._clock_only, high_w, wish.top_draw_w)
+        if (squeezed := (usable_w < draw_w * share) & self._by_clock).any():
+            own = np.where(squeezed, curve.clock_for(usable_w / draw_w), np.nan)
             clock = self._least_in_job(np.fmin(wanted, own))
             why = np.where((clock < wanted - 1e-3) & (why == wish.why), Why.PEER.value, why)
         if self._opaque_jobs:
@@ -120,6 +125,8 @@ class Allocator:
         self, cap_w: Floats, needs_w: tuple[Floats, ...], allowance: Allowance
     ) -> Floats:
         budget_w, fixed_w = allowance.budget_w, allowance.fixed_w
+        if not self._levels:
+            return cap_w
         free = np.isnan(fixed_w)
         counted_w = np.where(free, cap_w, fixed_w)
         layout = self._layout

@@ -47,7 +47,7 @@ class Prospect:
     capacity: tuple[Capacity, ...]
     """For each variant number. Outside an emergency, the usual model alone."""
     thriftiest_clock: Floats
-    """For each instance: the clock at which a request costs the least energy."""
+    """For each instance: the clock to plan for, so that a request costs the least energy."""
     load: Floats
     """For each pool: requests a second to be ready for. NaN where that is unknown."""
     known: Bools

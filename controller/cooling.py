@@ -17,7 +17,7 @@ from coldaisle.models.zone_air import ZoneAir
 
 _DAY_S = 86_400.0
 # With no new plan for this many plan periods, cooling goes to its safe values.
-_PLANS_MISSED = 5
+PLANS_MISSED = 5
 # One write may cover this much of a ramp, so that a long move takes few of them.
 _FIRST_MOVE_S = 240.0
 # Of a step: less than this is the solver's or a register's rounding.
@@ -74,7 +74,7 @@ class CoolingMoves:
             state.trial,
         )
         planned_s = self.state.started_s if plan is None else plan.time_s
-        if time_s - planned_s > _PLANS_MISSED * self._layout.site.control.plan_period_s:
+        if time_s - planned_s > PLANS_MISSED * self._layout.site.control.plan_period_s:
             warmer = self._cooler * (value - self._safe) < 0
             return np.where(warmer, self._safe, np.nan), (_FALLBACK,) * len(value)
         if plan is None:
@@ -99,7 +99,9 @@ class CoolingMoves:
         wanted = np.where(gentle, np.maximum(wanted, np.ceil(now - _SLIVER) - stride), wanted)
         warmth = np.clip(np.floor(wanted + _SLIVER) * self._step, self._coldest, self._warmest)
         reasons = tuple(
-            "enough air for the servers' recent peak" if fan else plan.zone_reason[zone]
+            "the least air that covers the servers' draw and keeps the inlets"
+            if fan
+            else plan.zone_reason[zone]
             for fan, zone in zip(self._is_fan.tolist(), self._zone.tolist(), strict=True)
         )
         return np.where(warmer | cooler, -self._cooler * warmth, np.nan), reasons

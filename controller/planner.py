@@ -92,6 +92,9 @@ class Planner:
         over_k = zones.supply_c + zones.rise_k - zones.inlet_aim_c
         return ~np.isin(team, team[(price > _BINDING_PRICE) | (over_k > _HURRY_K)])
 
+    def _budgets_of(self, zone: int) -> Any:
+        return self._groups.in_budget[:, self._groups.zone == zone].any(axis=1)
+
     def _reason(self, zone: int, request: PlanRequest, solution: Solution) -> str:
         """The limit that costs most, in words."""
         prices, zones = solution.prices, request.zones
@@ -107,6 +110,9 @@ class Planner:
             inlet: prices["inlet_aim"][zone].sum() + prices["inlet_limit"][zone].sum(),
             "the hottest GPUs need this air to stay under their throttle point": (
                 prices["gpu_heat"][self._groups.zone == zone].sum()
+            ),
+            "colder servers draw less, which leaves more of the power budget for GPUs": (
+                prices["budget"][self._budgets_of(zone)].sum() if "budget" in prices else 0
             ),
             "the supply must stay above the dew point": prices["dew_point"][zone].sum(),
             "least total power for servers and cooling together": _BINDING_PRICE,

@@ -7,11 +7,11 @@ import numpy as np
 from coldaisle.config.arrays import Bools, Floats, fill, missing, spread
 from coldaisle.config.layout import Layout
 from coldaisle.controller.allocator import WORKING_DRAW, Allocation, Allocator, Allowance, Wish
-from coldaisle.controller.cooling import CoolingMoves, CoolingState
+from coldaisle.controller.cooling import PLANS_MISSED, CoolingMoves, CoolingState
 from coldaisle.controller.groups import Groups
 from coldaisle.controller.headroom import Supply, headroom
 from coldaisle.controller.outlook import Situation, plan_request
-from coldaisle.controller.plan import STEPS_S, Plan, PlanRequest
+from coldaisle.controller.plan import Plan, PlanRequest
 from coldaisle.controller.serving import Serving, ServingState
 from coldaisle.controller.sizing import Sizing, SizingState
 from coldaisle.controller.steering import Steerer, SteeringState
@@ -77,6 +77,7 @@ class Controller:
         self._air, self._cooling = ZoneAirTracker(layout), CoolingMoves(layout, self._groups)
         self._allocator = Allocator(layout)
         self._steerer, self._sizing = Steerer(layout), Sizing(layout)
+        self._no_lever = ~(layout.gpu_cap_enabled | layout.gpu_clock_enabled)
         self._steered = bool((layout.instance_route_enabled | layout.instance_batch_enabled).any())
         self._review_period_s = min(_REVIEW_PERIOD_S, layout.site.control.plan_period_s / 2)
         count, never = len(layout.actuators), -np.inf
@@ -158,7 +159,7 @@ class Controller:
 
     def _allowance(self, snapshot: Snapshot, bounds: Bounds) -> Allowance:
         layout, gpus = self._layout, snapshot.gpus
-        foreign = (gpus.holder > Holder.OURS.value) | ~layout.gpu_cap_enabled
+        foreign = (gpus.holder > Holder.OURS.value) | self._no_lever
         fixed_w = np.where(np.isnan(gpus.temp_c), fill(gpus.cap_w, layout.gpu_max_w), np.nan)
         enforced_w = np.where(gpus.enforced_cap_w < gpus.cap_w - 1, gpus.enforced_cap_w, np.nan)
         return Allowance(bounds.budget_w, np.where(foreign, layout.gpu_max_w, fixed_w), enforced_w)
@@ -166,7 +167,8 @@ class Controller:
     def _cooled_clock(self, time_s: float) -> Floats | None:
         """Where the plan slows GPUs for want of cooling, their clock; NaN elsewhere."""
         plan, group = self._agenda.plan, self._groups.of_gpu
-        if not plan or not plan.group_why.any() or time_s - plan.time_s > STEPS_S.sum():
+        lasts_s = PLANS_MISSED * self._layout.site.control.plan_period_s
+        if not plan or not plan.group_why.any() or time_s - plan.time_s > lasts_s:
             return None
         return np.where(plan.group_why[group], plan.clock[group, plan.step_at(time_s)], np.nan)
 

@@ -29,6 +29,8 @@ from coldaisle.models.snapshot import Snapshot
 # Instances are woken for the load that is forecast this far ahead, as well as for the present one.
 _READY_FOR_S = np.array([0.0, 300.0])
 _CLEAR_BACKLOG_S = 15.0
+# Instances wake at once and rest slowly, so they mostly run this far under the clock planned for.
+_USUAL_SLACK = 0.08
 # A drain is all decode, which is as fast at this clock as at the top.
 _DRAIN_CLOCK = 0.65
 
@@ -52,10 +54,14 @@ class Serving:
         slowdown = np.array([server.group.max_slowdown for server in layout.servers], float)
         slowdown = np.where(serving, 0, slowdown[layout.gpu_server])
         self._knee_clock = layout.per_gpu(lambda gpu: gpu.model.knee_clock)
+        self._enabled = layout.gpu_clock_enabled
+        slowdown = slowdown * self._enabled
         # Opaque work may be wholly compute-bound, and so slow as 1/clock.
         self._opaque_clock = np.maximum(1 / (1 + slowdown), self._knee_clock)
         self._opaque_why = np.select(
-            [serving, slowdown > 0], [Why.LATENCY_UNKNOWN, Why.SLOWDOWN], Why.UNTOUCHED
+            [~self._enabled, serving, slowdown > 0],
+            [Why.NO_LEVER, Why.LATENCY_UNKNOWN, Why.SLOWDOWN],
+            Why.UNTOUCHED,
         ).astype(np.uint8)
 
     @property
@@ -84,7 +90,7 @@ class Serving:
         paced = np.where(hurried, np.maximum(paced, _DRAIN_CLOCK), paced)
         paced = spread(paced, self._layout.gpu_instance)
         why = np.where(paced > self._knee_clock + 1e-3, Why.LATENCY.value, Why.EFFICIENT.value)
-        unknown = np.isnan(paced)
+        unknown = np.isnan(paced) | ~self._enabled
         why = np.where(unknown, self._opaque_why, why).astype(np.uint8)
         return np.where(unknown, self._opaque_clock, paced), why
 
@@ -120,11 +126,12 @@ class Serving:
         work = work_share(beliefs.decode_power, usual.batch, grids[0].prefill_share(usual.batch))
         busy = beliefs.curve.take(first).share(usual.clock) * work
         cost = (busy - (layout.gpu_idle_w / layout.gpu_max_w)[first]) / usual.requests_per_s
+        thriftiest = usual.clock[cost.argmin(axis=0), np.arange(len(first))] + _USUAL_SLACK
         load = self.load(snapshot)
         ahead = self._forecast.predict(_READY_FOR_S).max(axis=0) * self._pool_size
         return Prospect(
             capacity=capacity,
-            thriftiest_clock=usual.clock[cost.argmin(axis=0), np.arange(len(first))],
+            thriftiest_clock=np.where(self._enabled[first], np.minimum(thriftiest, 1), 1),
             load=np.maximum(load, fill(ahead, 0.0)),
             known=~np.isnan(self._pace.state.clock),
         )
@@ -148,6 +155,7 @@ class Serving:
             idle = 1 / beliefs.curve.take(layout.instance_first_gpu).share(pacing.clock)
             works[:, :-1] = np.where(traffic > 0, work / work[0], idle)
         needed = fill(clocks[:, layout.gpu_instance], self._opaque_clock)
+        needed[:, ~self._enabled] = 1
         return needed, fill(works, 1.0)[:, layout.gpu_instance]
 
     def _traffic(self, snapshot: Snapshot) -> Floats:

@@ -23,6 +23,7 @@ class Why(IntEnum):
     LATENCY_UNKNOWN = 8
     NO_READING = 9
     STEP_TEST = 10
+    NO_LEVER = 11
 
 
 WHY_TEXT = {
@@ -31,12 +32,13 @@ WHY_TEXT = {
     Why.EFFICIENT: "the most efficient clock: latency has room to spare",
     Why.SLOWDOWN: "slowed by the allowed max_slowdown",
     Why.THERMAL: "held back to stay under its throttle point",
-    Why.PEER: "matched to a hotter GPU of the same job",
+    Why.PEER: "matched to a slower GPU of the same job",
     Why.BUDGET: "held back to fit the power budget",
     Why.COOLING: "held back to what the cooling can remove",
     Why.LATENCY_UNKNOWN: "full speed: its latency is unknown",
     Why.NO_READING: "held: no trusted reading",
     Why.STEP_TEST: "raised for a step test",
+    Why.NO_LEVER: "full speed: the clock lever is not enabled",
 }
 
 

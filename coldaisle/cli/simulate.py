@@ -10,6 +10,7 @@ from coldaisle.cli.calibrate import ModelFile, StepTest
 from coldaisle.config.errors import InputError
 
 if TYPE_CHECKING:
+    from coldaisle.config.layout import Layout
     from coldaisle.report.simulation import Recorder
     from coldaisle.simulation.run import Outcome
     from coldaisle.simulation.setup import Setup
@@ -57,6 +58,7 @@ def simulate(
     setup = Setup(site, scenario, seed, hours, trace, rates, weather, given, step_test)
     names = list(dict.fromkeys(name.strip().lower() for name in controllers.split(",")))
     layout = Layout(site)
+    _check_scenario(scenario, layout)
     lacking, title = missing_levers(layout), f"Simulated: {scenario}, {layout.gpu_count:,} GPUs"
     if report:
         inputs = [path for path in (config, model, trace, rates, weather) if path]
@@ -72,6 +74,15 @@ def simulate(
         _print_table(f"{title}, {hours_run:g} h", outcomes)
         for sentence in lacking:
             print(sentence)
+
+
+def _check_scenario(scenario: str, layout: "Layout") -> None:
+    """A scenario with nothing to act on would be a calm day under another name."""
+    cooled = scenario in ("hot-hall", "heat-wave", "cooling-failure", "return-air")
+    if cooled and not layout.units:
+        raise InputError(f"--scenario: {scenario} disturbs cooling units, and this site has none")
+    if scenario == "power-failure" and not layout.budgets:
+        raise InputError(f"--scenario: {scenario} cuts power budgets, and this site has none")
 
 
 def _run_and_report(
@@ -114,18 +125,19 @@ def _run_all(
 def _print_table(title: str, outcomes: dict[str, "Outcome"]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
+    from rich.text import Text
 
     table = Table("", *(Column(name, justify="right") for name in outcomes), title=title)
     for row in _rows(outcomes):
-        table.add_row(*row)
+        table.add_row(*map(Text, row))
     Console().print(table)
 
 
 def _rows(outcomes: dict[str, "Outcome"]) -> list[list[str]]:
     rows = {
-        "Total energy, kWh": ("total_energy_kwh", "{:,.1f}"),
-        "Job energy (GPUs and cooling), kWh": ("job_energy_kwh", "{:,.1f}"),
-        "Cooling energy, kWh": ("cooling_energy_kwh", "{:,.1f}"),
+        "Total energy, kWh": ("total_energy_kwh", "{:,.2f}"),
+        "Job energy (GPUs and cooling), kWh": ("job_energy_kwh", "{:,.2f}"),
+        "Cooling energy, kWh": ("cooling_energy_kwh", "{:,.2f}"),
         "Requests": ("requests", "{:,}"),
         "Latency objective missed": ("slo_violation_rate", "{:.2%}"),
         "Throttling, GPU-seconds": ("throttle_gpu_s", "{:,.0f}"),
@@ -135,6 +147,12 @@ def _rows(outcomes: dict[str, "Outcome"]) -> list[list[str]]:
         "Hottest inlet, °C": ("max_inlet_c", "{:.1f}"),
         "Setpoint writes": ("setpoint_writes", "{:,}"),
     }
+    for label, key in (
+        ("Quality of the tokens", "quality"),
+        ("Speed of opaque work", "opaque_speed"),
+    ):
+        if any(getattr(outcome.totals, key) < 0.9995 for outcome in outcomes.values()):
+            rows[label] = (key, "{:.3f}")
     table, static = [], outcomes.get("static")
     for label, (key, form) in rows.items():
         cells = []
@@ -144,4 +162,8 @@ def _rows(outcomes: dict[str, "Outcome"]) -> list[list[str]]:
             change = f" ({value / base - 1:+.1%})" if base and key.endswith("_kwh") else ""
             cells.append(form.format(value) + change)
         table.append([label, *cells])
+    pools = next(iter(outcomes.values())).totals.pools
+    for pool in pools if len(pools) > 1 else ():
+        missed = (outcome.totals.pools[pool].slo_violation_rate for outcome in outcomes.values())
+        table.append([f"Missed in pool {pool}", *map("{:.2%}".format, missed)])
     return table

@@ -126,3 +126,21 @@ def test_the_state_holds_all_that_the_loop_remembers():
             np.testing.assert_array_equal(getattr(first, name), getattr(second, name))
         rig.hall.apply(first)
         rig.hall.advance(5)
+
+
+def test_with_clocks_alone_heat_and_budgets_are_still_kept():
+    clocks = {**OPAQUE, "control.levers": ("clock",)}
+    hot, tight = Rig(changes=clocks), Rig(changes={**clocks, "budgets.*.limit_kw": 12.0})
+    hot.foul(3, 2.2)
+    hot.run(200)
+    assert hot.hall.totals().throttle_gpu_s == 0
+    tight.run(200)
+    assert tight.hall.totals().over_budget_s <= 10
+
+
+def test_with_cooling_alone_the_plan_counts_on_no_slower_clock():
+    rig = Rig(changes={**NO_ROUTER, "control.levers": ("setpoint", "fan")})
+    decision = rig.run(130)
+    planned_w = rig.controller.state.agenda.plan.power_w[:, 0].sum()
+    assert planned_w == pytest.approx(decision.screened.gpus.power_w.sum(), rel=0.08)
+    assert (decision.proposal.why == Why.NO_LEVER).all()

@@ -9,12 +9,13 @@ import pytest
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.simulation.run import simulate
 from coldaisle.simulation.setup import Setup
+from tests.support.needs import need_data
 
 
-def compare(scenario, hours, gpus=64, seed=3):
-    setup = Setup(reference_site(gpus, scenario), scenario, seed, hours)
+def compare(scenario, hours, gpus=64, seed=3, trace=None):
+    setup = Setup(reference_site(gpus, scenario), scenario, seed, hours, trace)
     ours, static = (simulate(setup, name).totals for name in ("coldaisle", "static"))
-    assert (ours.requests, ours.over_budget_s, ours.throttle_gpu_s) == (static.requests, 0, 0)
+    assert (ours.tokens, ours.over_budget_s, ours.throttle_gpu_s) == (static.tokens, 0, 0)
     assert ours.slo_violation_rate < 0.007
     return ours, static
 
@@ -24,15 +25,20 @@ def command(*flags):
     return subprocess.run(words, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("scenario", ["day", "bad-sensors", "return-air"])
-def test_the_busiest_hour_takes_a_quarter_less_job_energy(scenario):
-    ours, static = compare(scenario, 1)
+@pytest.mark.parametrize("scenario", ["day", "bad-sensors", "return-air", "heat-wave"])
+def test_the_peak_takes_a_quarter_less_job_energy(scenario):
+    ours, static = compare(scenario, 0.75)
     assert ours.job_energy_kwh < 0.75 * static.job_energy_kwh
-    assert ours.max_inlet_c < 27.5
+    assert ours.over_inlet_s == 0
+
+
+def test_a_real_trace_is_served_for_less():
+    ours, static = compare("day", 0.5, trace=need_data("requests/azure-conversation.csv"))
+    assert ours.job_energy_kwh < 0.8 * static.job_energy_kwh
 
 
 def test_a_hot_hall_throttles_only_static():
-    _, static = compare("hot-hall", 2)
+    _, static = compare("hot-hall", 2, gpus=128)
     assert static.throttle_gpu_s > 1000
 
 
