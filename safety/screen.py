@@ -39,7 +39,9 @@ _AIR_RATE_K_PER_S = 0.05
 _AIR = 1.0, 80.0, 5.0
 _POWER_W = 0.0, 2e9, _INF
 _METER_JUMP = 0.25
-"""Of its budget. Real load can step further, and is then believed at the next sample."""
+"""Of its budget, on top of all that its GPUs can draw: they do start and stop together."""
+_METER_FLOOR = 0.01
+"""Of its GPUs' top power. Idle ones draw a tenth, so less is a dead meter, or kW taken for W."""
 _FLAG = -1e10, 1e10, _INF
 # Lowest, highest and largest jump. Air at exactly 0 °C is how a dead point usually reads.
 _PLAUSIBLE = {
@@ -105,7 +107,9 @@ class Screen:
         sensors = layout.sensors
         low, high, jump = np.reshape([_PLAUSIBLE.get(s.role, _FLAG) for s in sensors], (-1, 3)).T
         meters, budgets = layout.sensors_with(Role.BUDGET_POWER)
-        jump[meters] = _METER_JUMP * layout.budget_limit_w[budgets]
+        gpus_w = layout.sum_by_budget(layout.sum_by_server(layout.gpu_max_w))[budgets]
+        low[meters] = _METER_FLOOR * gpus_w
+        jump[meters] = _METER_JUMP * layout.budget_limit_w[budgets] + gpus_w
         self._sensor_rules = Rules(
             low, high, jump, _AIR_RATE_K_PER_S, np.ones(1), self._limits.point_stale_after_s
         )

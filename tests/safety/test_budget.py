@@ -32,13 +32,14 @@ def test_a_row_at_nameplate_runs_flat_out_whatever_is_silent():
     [
         ({}, 4300, 5600 - 1900 - 200),
         ({}, 5500, 5600 - 2400),
-        ({}, 0, 5600 - 1600 - 200),
+        ({}, 2500, 5600 - 1600 - 200),
+        ({}, 0, 5600 - 2400),
         ({}, nan, 5600 - 2400),
         ({}, 6000, 5600 - 3600 - 200),
         ({"budgets.row.other_load_kw": 0.5}, nan, 5600 - 2900),
         ({"budgets.row.margin_kw": None}, 4000, 5600 - 1600 - 112),
     ],
-    ids=["measured", "worst", "dead meter", "no meter", "over", "other load", "default margin"],
+    ids=["measured", "worst", "lagging", "dead", "no meter", "over", "other load", "usual margin"],
 )
 def test_the_watts_available(changes, meter_w, expected_w):
     rig = Rig(TIGHT | changes)

@@ -160,10 +160,23 @@ def test_a_fine_sensor_frozen_on_a_whole_degree_is_found():
 
 
 def test_a_meter_spike_is_doubted(rig):
-    rig.set("budgets.row.power", 9000)
+    rig.set("budgets.row.power", 12_000)
     meter = rig.index("budgets.row.power")
     assert np.isnan(rig.screened().sensors.value[meter])
-    assert rig.screened().sensors.value[meter] == 9000
+    assert rig.screened().sensors.value[meter] == 12_000
+
+
+def test_a_meter_is_believed_when_all_its_gpus_start_or_stop_at_once(rig):
+    for meter_w in 2200, 8000, 2200, 8000:
+        rig.set("budgets.row.power", meter_w)
+        assert rig.screened().sensors.value[rig.index("budgets.row.power")] == meter_w
+
+
+@pytest.mark.parametrize("meter_w", [0, 4.0], ids=["dead", "kW taken for W"])
+def test_a_meter_far_under_an_idle_load_is_never_believed(rig, meter_w):
+    rig.set("budgets.row.power", meter_w)
+    meter = rig.index("budgets.row.power")
+    assert {rig.screened().sensors.quality[meter] for _ in range(30)} == {Quality.IMPLAUSIBLE}
 
 
 def test_any_non_zero_flag_is_yes(rig):
