@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ import structlog
 from coldaisle.config.arrays import Floats, missing
 from coldaisle.config.layout import Layout
 from coldaisle.loop import Decision
-from coldaisle.models.commands import WHY_TEXT, Event, Why
+from coldaisle.models.commands import STEER_WHY_TEXT, WHY_TEXT, Event, SteerWhy, Why
 from coldaisle.models.snapshot import Holder
 from coldaisle.safety.verdict import Verdict
 
@@ -48,11 +49,64 @@ def gpu_moves(decision: Decision) -> list[GpuMove]:
     return moves
 
 
+@dataclass(frozen=True)
+class _InstanceMove:
+    """The instances of one pool that are steered as they are for one reason."""
+
+    pool: str
+    instances: int
+    weight_pct: str
+    concurrency: str
+    variant: str
+    reason: str
+    interlock: str
+
+
+def _instance_moves(layout: Layout, decision: Decision) -> list[_InstanceMove]:
+    writes, whys = decision.approved.steering, decision.proposal.steering.why
+    if not len(whys):
+        whys = np.full(len(layout.instances), SteerWhy.EVEN)
+    unwritable = decision.screened.steering.holder == Holder.UNWRITABLE
+    verdicts = np.where(unwritable, Verdict.UNWRITABLE, writes.verdict)
+    variants = np.fmax(writes.variant, 0)
+    causes = np.column_stack((layout.instance_pool, variants, whys, verdicts)).astype(np.int64)
+    moves = []
+    for cause in np.unique(causes[writes.verdict != Verdict.DISABLED], axis=0):
+        members = (causes == cause).all(1)
+        index, variant, why, verdict = cause.tolist()
+        pool = layout.pools[index]
+        figures = _span(100 * writes.weight[members]), _span(writes.concurrency[members])
+        model = layout.site.pools[pool].variants[variant - 1].name if variant else "as found"
+        texts = STEER_WHY_TEXT[SteerWhy(why)], Verdict(verdict).text
+        moves.append(_InstanceMove(pool, int(members.sum()), *figures, model, *texts))
+    return moves
+
+
 def _span(values: Floats) -> str:
     values = values[~np.isnan(values)]
     if not len(values):
         return "as found"
     return "-".join(dict.fromkeys(f"{value:.0f}" for value in (values.min(), values.max())))
+
+
+class _Digest:
+    """Tells a new reason soon, and new figures seldom."""
+
+    def __init__(self, event: str) -> None:
+        self._event = event
+        self._told: Sequence[GpuMove | _InstanceMove] = []
+        self._told_s = -math.inf
+
+    def is_due(self, now_s: float) -> bool:
+        return now_s - self._told_s >= _NEW_REASON_AFTER_S
+
+    def tell(self, moves: Sequence[GpuMove | _InstanceMove], now_s: float) -> None:
+        told = {(move.reason, move.interlock) for move in self._told}
+        new_reason = any((move.reason, move.interlock) not in told for move in moves)
+        if new_reason or (moves != self._told and now_s - self._told_s >= _NEW_FIGURES_AFTER_S):
+            self._told, self._told_s = moves, now_s
+            for move in moves:
+                _log.info(self._event, **asdict(move))
 
 
 def log_event(event: Event) -> None:
@@ -64,12 +118,18 @@ class Narrator:
         self._layout = layout
         self._prefix = "" if active else "would_"
         self._setting = missing(len(layout.actuators))
-        self._gpu_moves: list[GpuMove] = []
-        self._gpus_told_s = -math.inf
+        self._gpus = _Digest(f"{self._prefix}set_gpus")
+        self._instances = _Digest(f"{self._prefix}steer")
+        self._steered = (layout.instance_route_enabled | layout.instance_batch_enabled).any()
 
     def tell_moves(self, decision: Decision) -> None:
         self._tell_settings(decision)
-        self._tell_gpus(decision)
+        now_s = decision.approved.time_s
+        if self._gpus.is_due(now_s):
+            moves = gpu_moves(decision)
+            self._gpus.tell([m for m in moves if m.interlock != Verdict.DISABLED.text], now_s)
+        if self._steered and self._instances.is_due(now_s):
+            self._instances.tell(_instance_moves(self._layout, decision), now_s)
 
     def tell_events(self, events: tuple[Event, ...]) -> None:
         counts = Counter[str]()
@@ -97,15 +157,3 @@ class Narrator:
                 interlock=verdict.text,
             )
         self._setting[approved.release] = np.nan
-
-    def _tell_gpus(self, decision: Decision) -> None:
-        quiet_s = decision.approved.time_s - self._gpus_told_s
-        if quiet_s < _NEW_REASON_AFTER_S:
-            return
-        moves = [move for move in gpu_moves(decision) if move.interlock != Verdict.DISABLED.text]
-        told = {(move.reason, move.interlock) for move in self._gpu_moves}
-        new_reason = any((move.reason, move.interlock) not in told for move in moves)
-        if new_reason or (moves != self._gpu_moves and quiet_s >= _NEW_FIGURES_AFTER_S):
-            self._gpu_moves, self._gpus_told_s = moves, decision.approved.time_s
-            for move in moves:
-                _log.info(f"{self._prefix}set_gpus", **asdict(move))
