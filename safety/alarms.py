@@ -46,7 +46,7 @@ _NEWS: dict[int, tuple[_Level, str, str]] = {
     Alarm.OTHER_WRITER: ("warning", "other_writer", "set by an operator or another program"),
     Alarm.UNWRITABLE: ("warning", "unwritable", "there is no route for a write"),
     Alarm.REFUSED: ("error", "write_refused", "the last write did not read back"),
-    Alarm.GUARD: ("error", "thermal_guard", "cap cut: the margin reached limits.gpu_guard_k"),
+    Alarm.GUARD: ("error", "thermal_guard", "its margin is down to limits.gpu_guard_k"),
     Alarm.CEILING_IGNORED: ("error", "ceiling_ignored", "runs faster than its clock ceiling"),
     Alarm.WRITE_BUDGET: ("warning", "write_budget", "writes_per_day are spent: safety moves only"),
     Alarm.UNATTENDED: ("warning", "heartbeat_unproven", "its heartbeat does not read as armed"),

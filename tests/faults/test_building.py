@@ -159,6 +159,7 @@ async def spike(rig):
     exporter.spike = True
     await rig.log("untrusted_reading", "spiked", "GPU 0: the reading is implausible")
     exporter.spike = False
+    await rig.log("untrusted_reading_ended", "spiked", "GPU 0")
     await rig.steps(8)
     assert cooler.written_c == [TAKEN_C]
     assert not logged(rig.gateway, "thermal_guard")
