@@ -27,6 +27,7 @@ FORMS = {
     "Over budget, s": ".0f",
     "Quality": ".3f",
     "Hottest inlet, °C": ".1f",
+    "Over its aim, s": ",.0f",
     "CPU, s": ".0f",
 }
 
@@ -47,6 +48,7 @@ def compare(scenario, gpus, trace, seed):
         ours.over_budget_s,
         ours.quality,
         ours.max_inlet_c,
+        ours.over_inlet_s,
         time.process_time() - started_s,
     )
 

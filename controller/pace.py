@@ -76,7 +76,7 @@ class Pace:
         surprise = np.minimum((served.pool_misses - allowed) / scale, _MOST_SURPRISE)
         excess = state.excess * np.exp(-span_s / _FEEDBACK_S) + surprise
         # Kept objectives prove less caution safe only where caution is what sets the clock: not at
-        # the knee, and not in shadow mode. Misses at top clock, or under a limit, are not for lack of it.
+        # the knee, and not in shadow mode. Misses at top clock or under a limit prove nothing.
         tested = (state.clock > engine.knee_clock + 0.005) & (in_force < state.clock + 0.05)
         in_play = (state.clock < 0.995) & (in_force > state.clock - 0.05)
         share = np.where(excess > 0, self._share(in_play, served), self._share(tested, served))

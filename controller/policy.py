@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, fill, missing, spread
+from coldaisle.config.arrays import Bools, Floats, fill, group_mean, missing, spread
 from coldaisle.config.layout import Layout
 from coldaisle.controller.allocator import WORKING_DRAW, Allocation, Allocator, Allowance, Wish
 from coldaisle.controller.cooling import PLANS_MISSED, CoolingMoves, CoolingState
@@ -204,12 +204,16 @@ class Controller:
         agenda, steerer = self._agenda, self._steerer
         if not self._steered or not self._due(snapshot.time_s, agenda.steered_s, _URGENT_PERIOD_S):
             return False
-        resting = steerer.state.resting
-        return bool(
-            agenda.emergency
-            or bounds.budget_cut.any()
-            or (resting.any() and self._serving.state.pace.clock[~resting].mean() > _HURRIED_CLOCK)
-        )
+        if agenda.emergency or bounds.budget_cut.any():
+            return True
+        layout, resting = self._layout, steerer.state.resting
+        if not resting.any():
+            return False
+        # One whose load is unknown, or that has left the pool, counts as flat out.
+        gone = snapshot.steering.holder == Holder.OTHER.value
+        clock = np.where(gone, 1, fill(self._serving.state.pace.clock, 1.0))
+        awake = np.where(resting, -1, layout.instance_pool)
+        return bool((group_mean(clock, awake, len(layout.pools)) > _HURRIED_CLOCK).any())
 
     def _steer(
         self,

@@ -57,7 +57,7 @@ def choose_resting(
 
 
 def weights(batch: Floats, serving: Bools, overflow: Bools) -> Floats:
-    """In proportion to the batch that each can hold. `overflow` ones take only what others can't."""
+    """In proportion to the batch that each can hold. `overflow` ones take only what spills."""
     main = serving & ~overflow if (serving & ~overflow).any() else serving
     weight = batch / batch[main].max(initial=1e-9)
     weight = np.where(weight > _NEARLY_FULL, 1, np.maximum(np.round(weight, 1), _LEAST_WEIGHT))

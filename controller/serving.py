@@ -82,7 +82,8 @@ class Serving:
         if not self._layout.instances:
             return self._opaque_clock, self._opaque_why
         time_s, serving = snapshot.time_s, snapshot.serving
-        rate = self._arrivals.update(time_s, serving)[self._pool] * self._traffic(snapshot)
+        traffic = self._traffic(snapshot)
+        rate = self._arrivals.update(time_s, serving, traffic)[self._pool] * traffic
         batch = serving.running + serving.waiting + fill(snapshot.steering.queued, 0.0)
         batch = np.where(distrusted, np.nan, batch)
         engine, mix = self._engine(snapshot, beliefs), self._tally.state.mix
@@ -110,7 +111,7 @@ class Serving:
         waiting = fill(snapshot.serving.waiting, 0.0) + fill(snapshot.steering.queued, 0.0)
         # One waiting at each instance is a request between two iterations, not a backlog.
         backlog = group_sum(np.maximum(waiting - 1, 0), self._pool, len(self._pool_size))
-        load: Floats = self._arrivals.pool_rate * self._pool_size + backlog / _CLEAR_BACKLOG_S
+        load: Floats = self._arrivals.state.pool_rate * self._pool_size + backlog / _CLEAR_BACKLOG_S
         return load
 
     def prospect(self, snapshot: Snapshot, beliefs: Beliefs, variants: int) -> Prospect:

@@ -85,21 +85,28 @@ class Steerer:
         ours = layout.instance_route_enabled & (readings.holder <= Holder.OURS.value)
         ours &= ~np.isnan(readings.weight)
         present = fill(readings.variant, 0.0).astype(np.int64)
-        variant = np.where(ours & (state.variant >= 0), state.variant, present)
-        in_service = ours | (fill(readings.weight, 1.0) > 0)
+        # A switch that has not begun is dropped if its drain cannot be seen, or its cause is gone.
+        moot = ~(readings.switching > 0) & (
+            ~prospect.known | (present == 0) & ~room.emergency.any()
+        )
+        variant = np.where(ours & (state.variant >= 0) & ~moot, state.variant, present)
+        # The router shows a weight even for a server that is down, or that an operator has drained.
+        in_service = ours | (fill(readings.weight, 1.0) > 0) & (
+            readings.holder != Holder.OTHER.value
+        )
         most = np.array(
             [c.at(clock) for c, clock in zip(prospect.capacity, room.clock, strict=False)]
         )
         most[:, 1] *= in_service
         resting, order = state.resting.copy(), np.zeros(len(ours))
-        busy = self.switching(readings) & ours
+        busy = ((variant != present) | (readings.switching > 0)) & ours
         for pool, mine, load in zip(self._pools, self._members, prospect.load, strict=True):
             order[mine] = routing.rest_order(self._row[mine], resting[mine], room.thermal_k[mine])
-            emergency = bool(room.emergency[mine].any() and load > 0)
-            if pool.variants and (emergency or variant[mine].any()):
+            emergency = bool(room.emergency[mine].any())
+            if pool.variants and (load >= 0 if emergency else variant[mine].any()):
                 quality = np.array([1.0, *(v.quality for v in pool.variants)])
                 rate = most[: len(quality), 1, mine] * (quality >= pool.min_quality)[:, None]
-                free = (ours & layout.instance_variant_enabled)[mine]
+                free = (ours & prospect.known & layout.instance_variant_enabled)[mine]
                 variant[mine] = choose_variants(
                     variant[mine],
                     busy[mine],

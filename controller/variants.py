@@ -62,7 +62,9 @@ def choose_variants(
     for i in sorted(candidates.tolist(), key=lambda i: quality[target[i]]):
         if slots <= 0:
             break
-        chosen = _better(i, target, rate, quality, load, emergency)
+        chosen = (
+            _better(i, target, rate, quality, quality[target[free]].min(), load) if emergency else 0
+        )
         # Outside an emergency quality comes back even at a price, one instance at a time.
         if chosen != target[i] and (own[i] <= spare or not (emergency or busy.any())):
             target[i], spare, slots = chosen, spare - own[i], slots - 1
@@ -71,15 +73,15 @@ def choose_variants(
 
 
 def _better(
-    i: int, target: Ints, rate: Floats, quality: Floats, load: float, emergency: bool
+    i: int, target: Ints, rate: Floats, quality: Floats, poorest: float, load: float
 ) -> int:
     """The variant that would raise the pool's quality if instance `i` took it, else its own."""
-    if not emergency:
-        return 0
     now = int(target[i])
-    others = rate[target, np.arange(len(target))].sum() - rate[now, i]
-    able = (rate[:, i] > 0) & (others + rate[:, i] >= _GIVE_BACK * load) & (quality > quality[now])
-    if able.any() and quality[now] == quality[target].min():
-        return int(np.argmax(np.where(able, quality, -1)))
-    relieves = (rate[:, i] > rate[now, i]) & (quality > quality[target].min())
-    return int(np.argmax(np.where(relieves, quality, -1))) if relieves.any() else now
+    total = rate[target, np.arange(len(target))].sum()
+    able = (rate[:, i] > 0) & (total - rate[now, i] + rate[:, i] >= _GIVE_BACK * load)
+    better = able & (quality > quality[now]) & (quality[now] == poorest)
+    # Going faster here makes room for the poorest to leave, unless there is room already.
+    needed = total - rate[target, np.arange(len(target))].max() < _GIVE_BACK * load
+    relieves = needed & (rate[:, i] > rate[now, i]) & (quality > poorest)
+    choices = better if better.any() else relieves
+    return int(np.argmax(np.where(choices, quality, -1))) if choices.any() else now

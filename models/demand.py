@@ -36,6 +36,7 @@ def _growth(old: Floats, new: Floats) -> tuple[Floats, Floats]:
 class ArrivalsState:
     counters: Floats
     requests_per_s: Floats
+    pool_rate: Floats
 
 
 class Arrivals:
@@ -43,20 +44,24 @@ class Arrivals:
 
     def __init__(self, layout: Layout) -> None:
         self._pool, self._pools = layout.instance_pool, len(layout.pools)
-        self.state = ArrivalsState(np.full((2, len(self._pool)), np.nan), missing(len(self._pool)))
+        self.state = ArrivalsState(
+            np.full((2, len(self._pool)), np.nan), missing(len(self._pool)), missing(self._pools)
+        )
 
-    def update(self, time_s: float, serving: ServingReadings) -> Floats:
+    def update(self, time_s: float, serving: ServingReadings, weight: Floats) -> Floats:
         now = np.array((time_s - serving.age_s, serving.ttft.count))
         (span_s, started), counters = _growth(self.state.counters, now)
         rate = started / np.where(span_s > 0, span_s, np.nan)
         rate = smooth(self.state.requests_per_s, rate, np.exp(span_s / -_RATE_TAU_S))
         rate = np.where(np.isnan(serving.ttft.count), np.nan, rate)
-        self.state = ArrivalsState(counters, rate)
-        return self.pool_rate
-
-    @property
-    def pool_rate(self) -> Floats:
-        return group_mean(self.state.requests_per_s, self._pool, self._pools)
+        # Instances with no metrics are taken to get the traffic that their weights say.
+        seen = np.where(np.isnan(rate), -1, self._pool)
+        rates, weights = (group_sum(values, seen, self._pools) for values in (rate, weight))
+        usual = group_mean(weight, self._pool, self._pools)
+        self.state = ArrivalsState(
+            counters, rate, rates * usual / np.where(weights, weights, np.nan)
+        )
+        return self.state.pool_rate
 
 
 @dataclass(frozen=True)

@@ -177,6 +177,9 @@ class SteeringRules:
 
     def _hold_down(self, draft: _Draft, seen: _Seen, held: Bools, imposed: Codes) -> None:
         if (rising := held & (draft.weight > seen.weight)).any():
+            # Bad readings must not strand a pool on its night-time few. Caps and clocks still hold.
+            has_spare = self._pools.any(~held & seen.usable & (seen.weight == 0))
+            rising &= has_spare | (imposed == Verdict.TRIP.value)
             draft.verdict[rising] = np.where(imposed, imposed, Verdict.FAIL_SAFE.value)[rising]
             draft.weight[rising] = seen.weight[rising]
         if seen.switching.any():

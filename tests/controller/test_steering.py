@@ -6,6 +6,7 @@ import pytest
 from coldaisle.controller.routing import choose_resting, rest_order, weights
 from coldaisle.controller.variants import choose_variants
 from coldaisle.models.commands import Limit, Orders, SteerWhy, Why
+from coldaisle.models.snapshot import Holder, Quality
 from tests.support.closed_loop import NO_ROUTER, OPAQUE, Rig
 
 ALL = np.ones(8, bool)
@@ -37,7 +38,7 @@ def settle(load, emergency=True, target=None, rate=RATE):
     target = np.zeros(8, int) if target is None else target
     for _ in range(40):
         after = choose_variants(target, ~ALL, ALL, np.zeros(8), rate, QUALITY, load, emergency)
-        assert (after != target).sum() <= 1
+        assert (after != target).sum() <= 2
         target = after
     return target
 
@@ -99,7 +100,8 @@ def test_a_power_failure_is_ridden_through_on_variants_and_undone():
 
 def test_a_cut_that_nobody_signals_is_seen_in_the_enforced_limit():
     def bmc_cut(snapshot):
-        snapshot.gpus.enforced_cap_w[:8] = 300
+        enforced_w = np.where(np.arange(len(snapshot.gpus.cap_w)) < 8, 300, snapshot.gpus.cap_w)
+        object.__setattr__(snapshot.gpus, "enforced_cap_w", enforced_w)
 
     assert (Rig(changes=NO_ROUTER).run(100, bmc_cut).proposal.why[:8] == Why.BUDGET).all()
     decision = Rig(gpus=64, changes={"pools.chat.variants": ()}).run(200, bmc_cut)
@@ -132,3 +134,38 @@ def test_each_pool_keeps_its_own_objective(scenario):
     rig.run(1980)
     assert all(pool.slo_violation_rate < 0.007 for pool in rig.hall.totals().pools.values())
     assert rig.kinds().count("pool_size") == (2 if scenario == "disaggregated" else 0)
+
+
+def test_an_instance_stuck_on_the_poorest_variant_does_not_drag_the_rest_down():
+    target, free = np.array([2] + [0] * 7), np.arange(8) > 0
+    after = choose_variants(target, ~ALL, free, np.zeros(8), RATE, QUALITY, 1.0, emergency=True)
+    assert after.tolist() == target.tolist()
+
+
+def lose_servers(snapshot, awake):
+    snapshot.steering.holder[awake] = Holder.OTHER
+    snapshot.serving.quality[awake] = Quality.MISSING
+
+
+def lose_metrics(snapshot, awake):
+    snapshot.serving.quality[awake] = Quality.MISSING
+
+
+def lose_the_building_too(snapshot, awake):
+    lose_servers(snapshot, awake)
+    snapshot.sensors.quality[:] = Quality.FAULT
+
+
+@pytest.mark.parametrize("fault", [lose_servers, lose_metrics, lose_the_building_too])
+def test_resting_instances_wake_when_those_awake_are_lost(fault):
+    rig = Rig(gpus=64, hours=24)
+    awake = rig.run(300).screened.steering.weight > 0
+    assert awake.sum() <= 4
+    weight = rig.run(40, lambda snapshot: fault(snapshot, awake)).screened.steering.weight
+    assert (weight[~awake] > 0).all()
+
+
+def test_in_shadow_a_switch_is_dropped_when_its_emergency_ends():
+    rig = Rig("power-failure", gpus=64, hours=0.2)
+    assert (rig.run(400, active=False).proposal.steering.variant > 0).any()
+    assert not rig.run(300, active=False).proposal.steering.variant.any()

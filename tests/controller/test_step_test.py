@@ -81,7 +81,7 @@ def test_it_only_raises_clocks_in_its_zone_and_leaves_caps_alone():
     ("changes", "cause"),
     [
         ({"unit": {"writes_per_day": 20}}, "writes_per_day"),
-        ({"control": {"thermal_margin_k": 45}}, "throttle point"),
+        ({"control": {"thermal_margin_k": 60}}, "throttle point"),
         ({"zone": {"inlet_max_c": 19}}, "inlet is above its aim"),
     ],
 )

@@ -24,12 +24,12 @@ def counters(requests, age_s=0.0, over_1_s=0.0, over_2_5_s=0.0, slow=0.0, tpot_c
 
 def test_rates_use_the_time_of_the_reading_and_survive_a_restart():
     arrivals = Arrivals(LAYOUT)
-    arrivals.update(0, counters(1000))
-    assert arrivals.update(15, counters(1020, age_s=5)) == pytest.approx(2)
-    assert arrivals.update(20, counters(1020, age_s=10)) == pytest.approx(2)
-    assert arrivals.update(25, counters(3)) == pytest.approx(2)
-    assert arrivals.update(30, counters(13)) == pytest.approx(2)
-    assert np.isnan(arrivals.update(35, ServingReadings.blank(1)))
+    arrivals.update(0, counters(1000), np.ones(1))
+    assert arrivals.update(15, counters(1020, age_s=5), np.ones(1)) == pytest.approx(2)
+    assert arrivals.update(20, counters(1020, age_s=10), np.ones(1)) == pytest.approx(2)
+    assert arrivals.update(25, counters(3), np.ones(1)) == pytest.approx(2)
+    assert arrivals.update(30, counters(13), np.ones(1)) == pytest.approx(2)
+    assert np.isnan(arrivals.update(35, ServingReadings.blank(1), np.ones(1)))
 
 
 def test_misses_between_two_edges_follow_an_exponential_tail():

@@ -221,3 +221,10 @@ def test_a_held_server_gets_no_more_weight_unless_the_pool_needs_it(verdict):
     assert_array_equal(rig.steer().weight[:5], [0, 0.5, 0, 0, nan])
     rig.router.holder[4:] = Holder.OTHER
     assert np.isnan(rig.steer().weight[0])
+
+
+def test_bad_readings_do_not_strand_a_pool_that_has_no_other_spare():
+    rig = RouterRig()
+    rig.steer([0, 1, 1, 1, 1, 1, 1, 1], steps=5)
+    rig.gpus.quality[0] = Quality.FAULT
+    assert rig.steer({0: 0.5}).weight[0] == 0.5
