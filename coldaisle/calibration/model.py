@@ -16,6 +16,8 @@ from coldaisle.models.learned import LearnedPaths
 
 EVERY = "*"
 """As the name of a GPU type, pool or zone: all that the file does not name."""
+STAND_IN = "log-"
+"""Begins the key of a GPU whose log gave no UUID."""
 FORMAT, VERSION = "coldaisle-model", 1
 MAX_BYTES = 64_000_000
 _LARGEST_TABLE_FIGURE = 1e6

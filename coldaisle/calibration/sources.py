@@ -17,7 +17,7 @@ from coldaisle.drivers.logs import Description, Logs
 from coldaisle.journal.reader import read_snapshots
 from coldaisle.models.snapshot import Snapshot, SteeringReadings
 from coldaisle.replay.site import Seating, seat
-from coldaisle.replay.steps import chunk_snapshots
+from coldaisle.replay.steps import blank_snapshot, chunk_snapshots
 from coldaisle.safety.screen import Screen
 
 _UNIT_KEYS = {"supply": "supply_air", "return": "return_air", "setpoint": "setpoint", "fan": "fan"}
@@ -70,12 +70,10 @@ def from_logs(logs: Logs, site: Site | None) -> list[Recording]:
 
 def _recording(logs: Logs, seating: Seating, steps: int) -> Recording:
     layout, log = seating.layout, logs.description
-    blank = Snapshot.blank(layout, 0.0)
-    uuids = [gpu.uuid or f"log-{i}" for i, gpu in enumerate(log.gpus[: layout.gpu_count])]
-    blank = replace(blank, gpus=replace(blank.gpus, uuid=np.array(uuids, "U48")))
+    blank = blank_snapshot(layout, log)
 
     def snapshots() -> Iterator[Snapshot]:
-        chunks = (c if uuids else replace(c, gpu={}) for c in logs.chunks())
+        chunks = (c if layout.gpu_count else replace(c, gpu={}) for c in logs.chunks())
         return _screened(
             layout, (s for c in chunks for s in chunk_snapshots(c, log.start_s, blank, seating))
         )

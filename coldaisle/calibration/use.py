@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from coldaisle.calibration.model import EVERY, Model
+from coldaisle.calibration.model import EVERY, STAND_IN, Model
 from coldaisle.config.site import Site
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ def overlay(site: Site, model: Model | None) -> Site:
         owners, tables = getattr(site, kind), getattr(model, kind)
         update[kind], unused = dict(owners), dict.fromkeys(tables)
         for name, owner in owners.items():
-            names = (name, *(_like_sized(site, model, name) if kind == "gpu_types" else ()), EVERY)
+            alike = _like_sized(site, model, name) if kind == "gpu_types" else ()
+            unknown = not name and name in model.card_w  # two cards of no name may differ
+            names = (*alike, EVERY) if unknown else (name, *alike, EVERY)
             for source in (n for n in reversed(names) if n in tables):
                 figures = tables[source].model_dump(exclude_unset=True)
                 table = update[kind][name].model.model_copy(update=figures)
@@ -42,6 +44,15 @@ def _like_sized(site: Site, model: Model, name: str) -> list[str]:
     max_w = site.gpu_types[name].max_power_w
     alike = [n for n, card_w in model.card_w.items() if abs(card_w / max_w - 1) <= _LIKE_SIZE]
     return alike if len(alike) == 1 else []
+
+
+def without_other_cards(site: Site, model: Model) -> Model:
+    """Any machine has a GPU 0, so what was known of a GPU by name alone needs a like card too."""
+    seen = {alike for name in site.gpu_types for alike in _like_sized(site, model, name)}
+    if all(name in seen or (name and name in site.gpu_types) for name in model.card_w):
+        return model
+    gpus = {key: path for key, path in model.gpus.items() if not key.startswith(STAND_IN)}
+    return model.model_copy(update={"gpus": gpus})
 
 
 def seed(loop: "Loop", model: Model | None) -> None:

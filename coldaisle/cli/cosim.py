@@ -23,7 +23,6 @@ def cosim(
 
     configure_logging(False)
     given = read_model(model) if model else None
-    if given and (given.gpus or given.learned):
-        print("coldaisle: cosim takes only the tables of --model", file=sys.stderr)
-    for answer in answers(Layout(overlay(load_cosim_site(config), given)), sys.stdin.buffer):
+    layout = Layout(overlay(load_cosim_site(config), given))
+    for answer in answers(layout, sys.stdin.buffer, given):
         print(answer, flush=True)

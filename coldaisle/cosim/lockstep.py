@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import BinaryIO
 
+from coldaisle.calibration.model import Model
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.cosim.bridge import Bridge
@@ -14,9 +15,9 @@ from coldaisle.models.commands import Orders
 from coldaisle.offline import OfflineLoop
 
 
-def answers(layout: Layout, readings: BinaryIO) -> Iterator[str]:
+def answers(layout: Layout, readings: BinaryIO, model: Model | None = None) -> Iterator[str]:
     """No line is read until the answer to the last has been taken."""
-    bridge, offline = Bridge(layout), OfflineLoop(layout)
+    bridge, offline = Bridge(layout), OfflineLoop(layout, model)
     lines = iter(partial(readings.readline, MAX_LINE_BYTES + 1), b"")
     for number, text in enumerate(lines, 1):
         if text.isspace():

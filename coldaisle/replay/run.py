@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from coldaisle.calibration.model import Model
-from coldaisle.calibration.use import overlay
+from coldaisle.calibration.use import overlay, without_other_cards
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.config.site import Site
@@ -52,6 +52,7 @@ def replay(
         _require_heat_and_power(log)
         seating = seat(log, site)
         if model:
+            model = without_other_cards(seating.layout.site, model)
             seating = replace(seating, layout=Layout(overlay(seating.layout.site, model)))
         if recorder:
             recorder.add_facility(logs)

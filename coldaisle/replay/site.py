@@ -23,6 +23,7 @@ from coldaisle.replay.gpu_types import infer_gpu_type
 
 _MOST_GPUS_A_SERVER = 128
 _WARMEST_AIR_C = 55
+_FORECAST_S = 30
 _UNITS = dict.fromkeys(("inlet", "dew_point", "supply", "return", "outside", "setpoint"), "C")
 _UNITS |= dict.fromkeys(("unit_power", "budget_power", "budget_limit", "cooling_power"), "W")
 _UNITS |= {"fan": "%"}
@@ -48,7 +49,8 @@ def seat(log: Description, site: Site | None) -> Seating:
     fed = _feeds(log.series, full, given)
     if given:
         site = _cut_down(full, log.gpus, fed, notes)
-    period = {"period_s": min(log.step_s, 60.0)}
+    steps_a_period = max(site.control.period_s // log.step_s, 1)
+    period = {"period_s": min(steps_a_period * log.step_s, 60.0)}
     stale_s = max(site.screening.gpu_stale_after_s, 2 * log.step_s)
     layout = Layout(
         site.model_copy(
@@ -60,6 +62,10 @@ def seat(log: Description, site: Site | None) -> Seating:
     )
     if partial := [gpu.name for gpu in log.gpus if not {"temp_c", "power_w"} <= set(gpu.highest)]:
         notes.append(f"{len(partial)} GPUs, such as {partial[0]}, have no temperature or no power")
+    if log.gpus and log.step_s > _FORECAST_S:
+        notes.append(
+            f"samples are {log.step_s:g} s apart, so the 30 s forecast looks that far ahead"
+        )
     if not given and (idle := [s.name for s in log.series if not s.target]) and log.gpus:
         notes.append(f"{len(idle)} facility series play no part: --map gives each a role")
     return Seating(

@@ -1,5 +1,6 @@
 """A replay as a stream of steps."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -11,15 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coldaisle.calibration.model import Model
-from coldaisle.config.arrays import Codes, Floats
+from coldaisle.calibration.model import STAND_IN, Model
+from coldaisle.config.arrays import Codes, Floats, spread
 from coldaisle.config.layout import Layout
-from coldaisle.drivers.logs import Chunk, Logs
+from coldaisle.drivers.logs import Chunk, Description, Gpu, Logs
 from coldaisle.journal.replay import replay_journal
-from coldaisle.loop import Decision
+from coldaisle.loop import Decision, Loop
 from coldaisle.models.commands import WHY_TEXT, Why
 from coldaisle.models.hindcast import Hindcast
-from coldaisle.models.snapshot import Quality, SensorReadings, Snapshot
+from coldaisle.models.snapshot import GpuReadings, Quality, SensorReadings, Snapshot
+from coldaisle.models.zone_air import hottest_inlet_c
 from coldaisle.offline import OfflineLoop
 from coldaisle.replay.saving.knowledge import Knowledge, RecordedKnowledge
 from coldaisle.replay.site import Seating
@@ -54,9 +56,8 @@ def log_steps(logs: Logs, seating: Seating, model: Model | None = None) -> Itera
     layout, log = seating.layout, logs.description
     loop, hindcast = OfflineLoop(layout, model), Hindcast(layout.gpu_count)
     names = tuple(gpu.name for gpu in log.gpus)
-    blank = Snapshot.blank(layout, 0.0)
-    uuids = np.array([gpu.uuid or f"log-{i}" for i, gpu in enumerate(log.gpus)], "U48")
-    blank = replace(blank, gpus=replace(blank.gpus, uuid=uuids))
+    blank = blank_snapshot(layout, log)
+    wait_s, due_s = layout.site.control.period_s - log.step_s / 2, -math.inf
 
     def known() -> Knowledge:
         return Knowledge.of(loop.loop.controller.state)
@@ -64,7 +65,10 @@ def log_steps(logs: Logs, seating: Seating, model: Model | None = None) -> Itera
     for chunk in logs.chunks():
         snapshots = chunk_snapshots(chunk, log.start_s, blank, seating)
         for time_s, snapshot in zip(chunk.time_s.tolist(), snapshots, strict=True):
-            decision = loop.step(snapshot)
+            if time_s >= due_s:
+                decision, due_s = loop.step(snapshot), time_s + wait_s
+            else:
+                decision = _held(decision, loop.loop, snapshot)
             temp_c = snapshot.gpus.temp_c
             predicted_c = hindcast.update(time_s, snapshot.gpus.power_w, decision.thermal)
             yield Step(
@@ -78,6 +82,25 @@ def log_steps(logs: Logs, seating: Seating, model: Model | None = None) -> Itera
                 temp_c,
                 predicted_c,
             )
+
+
+def _held(decision: Decision, loop: Loop, snapshot: Snapshot) -> Decision:
+    """Between control periods the estimate follows each sample, and the commands stand."""
+    screened = loop.screen.apply(snapshot)
+    inlet_c = spread(hottest_inlet_c(loop.layout, screened), loop.layout.gpu_zone)
+    thermal = loop.estimator.update(screened.time_s, screened.gpus, inlet_c)
+    return Decision(screened, thermal, decision.proposal, decision.approved, None, thermal.events)
+
+
+def blank_snapshot(layout: Layout, log: Description) -> Snapshot:
+    blank = Snapshot.blank(layout, 0.0)
+    uuids = [gpu.uuid or _stand_in(gpu) for gpu in log.gpus[: layout.gpu_count]]
+    return replace(blank, gpus=replace(blank.gpus, uuid=np.array(uuids, "U48")))
+
+
+def _stand_in(gpu: Gpu) -> str:
+    """The same in another log of that GPU, whichever others it shows."""
+    return STAND_IN + hashlib.sha256(f"{gpu.model}/{gpu.name}".encode()).hexdigest()[:16]
 
 
 def _quality(values: Floats) -> Codes:
@@ -101,6 +124,7 @@ def chunk_snapshots(
         for series in (seating.sensor_series, seating.actuator_series)
         for values in [chunk.series[:, list(series)]]
     )
+    unlogged = {name: values for name, values in vars(blank.gpus).items() if name not in gpus}
     for i, time_s in enumerate(chunk.time_s.tolist()):
         settings = blank.actuators
         if seating.actuator_series:
@@ -108,10 +132,11 @@ def chunk_snapshots(
             settings = replace(settings, value=value, age_s=age_s, quality=quality)
         yield Snapshot(
             start_s + time_s,
-            replace(blank.gpus, **{name: values[i] for name, values in gpus.items()}),
+            GpuReadings(**unlogged, **{name: values[i] for name, values in gpus.items()}),
             SensorReadings(sensors[0][i], sensors[1][i], sensors[2][i]),
             settings,
             blank.serving,
+            blank.steering,
         )
 
 

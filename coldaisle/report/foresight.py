@@ -75,14 +75,14 @@ class Foresight:
                 score.false_alarms += count
             self._warned_s[over] = np.nan
 
-    def warn(self, time_s: float, low_s: Floats, high_s: Floats) -> None:
-        """The two quantiles of the time to throttle, after `observe` for the same time."""
-        warned = (np.array((low_s, high_s)) <= HORIZON_S) & (self._read_s == time_s)
+    def warn(self, time_s: float, warning: Bools, high_s: Floats) -> None:
+        """The operator's warning and the high quantile, after `observe` for the same time."""
+        warned = np.array((warning, high_s <= HORIZON_S)) & (self._read_s == time_s)
         since_s = np.fmin(self._standing_since_s, time_s)
         self._standing_since_s = np.where(warned, since_s, np.nan)
         # To warn of an episode that has begun takes no foresight, and opens no alarm.
         closed = np.isnan(self._warned_s)
-        warned &= ~closed | (time_s - self._throttled_s > HORIZON_S)
+        warned &= ~closed | (since_s - self._throttled_s > HORIZON_S)
         self._borne_out &= ~closed
         self._warned_s[warned] = time_s
 

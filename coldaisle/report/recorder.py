@@ -134,8 +134,7 @@ class Recorder:
             thermal = step.decision.thermal
             self._watcher.observe(step.time_s, read, thermal.throttling)
             if i % batch.check_every == 0:
-                low_s, high_s = thermal.time_to_throttle_low_s, thermal.time_to_throttle_high_s
-                self._watcher.warn(step.time_s, low_s, high_s)
+                self._watcher.warn(step.time_s, thermal.warning, thermal.time_to_throttle_high_s)
 
     def _add_moves(self, batch: Batch) -> None:
         """In shadow the same write is approved again and again, and is listed once."""

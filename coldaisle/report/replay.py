@@ -103,10 +103,10 @@ def _throttling(result: Result, recorder: Recorder) -> Iterator[Part]:
     if not recorder.sees_throttling or not (record.onsets or record.cautious.alarms):
         return
     yield (
-        f"An onset is throttling after {span(HORIZON_S)} with none. A cautious warning stands "
-        "while there is a 5% chance of throttling within that time, and a confident one while "
-        "there is a 95% chance. An alarm is a run of warnings, and is false if the GPU did not "
-        f"throttle during it or in the {span(HORIZON_S)} after."
+        f"An onset is throttling after {span(HORIZON_S)} with none. The cautious warning is "
+        "the one that an operator gets. A confident one stands while there is a 95% chance of "
+        "throttling within that time. An alarm is a run of warnings, and is false if the GPU "
+        f"did not throttle during it or in the {span(HORIZON_S)} after."
         + " Under control, a cap may be what kept an alarm from coming true."
         * recorder.active
     )

@@ -23,7 +23,8 @@ _NOT_THE_GPU = re.compile(
     r"cpu|mem|hbm|inlet|ambient|room|air|water|fan|limit|cap|max|min|node|total|sys|state|pred"
 )
 _HOTTEST_C = 125
-_MOST_W = 5_000
+_LEAST_W, _MOST_W = 1.5, 5_000
+_NUMBERED_GPU = r"(?i)^(gpu|cuda|card|nvidia)[\s_:#-]?\d+$"
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ def find_columns(table: Table, options: LogOptions, comma: bool, findings: Findi
 
     for candidates in found.values():
         candidates.sort(key=lambda i: (empty(i), not meanings[i].says_gpu, meanings[i].rank))
+    if found.keys().isdisjoint(("index", "uuid")):
+        _index_by_cells(table, meanings, found)
     if "time" not in found:
         dated = (i for i in range(len(meanings)) if _holds_dates(table.sample[str(i)]))
         if (first := found.pop("date", [next(dated, None)])[0]) is not None:
@@ -134,6 +137,18 @@ def _fits(meaning: Meaning, cells: pl.Series) -> bool:
 
 def _holds_dates(cells: pl.Series) -> bool:
     return cells.str.contains(r"\d:\d\d|^1\d{9}(\d{3})*([.,]\d+)?$").sum() * 2 > len(cells)
+
+
+def _index_by_cells(table: Table, meanings: list[Meaning], found: dict[str, list[int]]) -> None:
+    """A column of gpu0, gpu1 names the GPUs, whatever its title."""
+    for i, meaning in enumerate(meanings):
+        cells = table.sample[str(i)].drop_nulls()
+        label = meaning.field in (None, "model")
+        if label and len(cells) and cells.str.contains(_NUMBERED_GPU).all():
+            found["index"], meanings[i] = [i], Meaning("index", says_gpu=True)
+            if i in found.get("model", ()):
+                del found["model"]
+            return
 
 
 def _by_elimination(
@@ -185,6 +200,11 @@ def gpu_unit(
     if usual == "W" and high > _MOST_W:
         findings.note(f"{name!r} is read as mW, since no GPU draws {high:,.0f} W")
         return "mW"
+    if field == "power_w" and 0 < high < _LEAST_W:
+        raise findings.error(
+            f"{name!r} reads {high:g}, too little for watts: give its unit, "
+            f"as in --map '{name}=:kW'"
+        )
     if usual == "%" and 0 < high <= 1 and cells.str.contains(r"[.,]").any():
         findings.note(f"{name!r} is read as a share of 1, not a percentage")
         return "ratio"

@@ -22,6 +22,8 @@ from coldaisle.drivers.logs.vocabulary import (
 )
 
 _THERMAL_SLOWDOWN_BITS = 0x60
+_STATUS_NAMES = ("status", "quality", "status flags", "reliability")
+_BAD_STATUS = r"(?i)^bad|(^|[{,;] ?)(fault|down|stale|disabled|offline|unreliable|invalid)"
 # Outside these a value is a sentinel or a misread, whatever the GPU.
 _POSSIBLE = {"C": (-60, 200), "W": (0, 10_000), "MHz": (0, 10_000), "%": (0, 100), None: (0, 1e6)}
 
@@ -68,6 +70,8 @@ class Samples:
             self._wanted = {*self._wide, *(self._labels.values() if self._wide else ())}
         if not self._wanted:
             raise findings.error("no column holds readings: name the columns with --columns")
+        names = enumerate(table.names if "value" in fields else ())
+        self._statuses = [i for i, name in names if name.lower() in _STATUS_NAMES]
 
     def _could_be_series(self, column: int) -> bool:
         cells = self._table.sample[str(column)].drop_nulls()
@@ -75,9 +79,12 @@ class Samples:
         return blank or read_numbers(cells, self._comma)["number"].count() > 0
 
     def frames(self, progress: Progress | None) -> Iterator[pl.DataFrame]:
-        wanted = sorted({*self._wanted, *self._timeline.columns})
+        wanted = sorted({*self._wanted, *self._timeline.columns, *self._statuses})
         for cells in self._table.blocks(wanted, self._findings, progress):
             block = self._timeline.stamp(cells)
+            for column in self._statuses:
+                bad = pl.col(str(column)).cast(pl.String).fill_null("").str.contains(_BAD_STATUS)
+                block = self._findings.keep(block, ~bad, "its status says that the value is bad")
             if block.is_empty():
                 continue
             if self._columns.per_gpu:

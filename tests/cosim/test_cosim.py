@@ -113,6 +113,18 @@ def test_a_bad_line_ends_the_process_with_its_number_and_keeps_the_answers_befor
     assert done.stderr == "coldaisle: line 3: time_s: must rise, but 0.0 follows 0.0\n"
 
 
+def test_a_models_learned_figures_reach_the_loop(site_file, tmp_path):
+    learned = {"cooling": {"elsewhere": {"x": [0, 1]}}}
+    model = tmp_path / "model.json"
+    model.write_text(json.dumps({"format": "coldaisle-model", "version": 1, "learned": learned}))
+    command = [*COLDAISLE, "cosim", "--config", site_file, "--model", model]
+    done = subprocess.run(
+        command, input=json.dumps(FIRST), capture_output=True, text=True, check=True
+    )
+    assert json.loads(done.stdout)["time_s"] == 0
+    assert "figures for 'elsewhere', which match nothing in the site (it has 'a')" in done.stderr
+
+
 def test_a_read_back_defaults_to_the_last_command(talk):
     replies = talk(FIRST, *(later(time_s) for time_s in range(10, 600, 10)))
     setpoints = [reply["actuators"][SETPOINT] for reply in replies]

@@ -11,6 +11,7 @@ from coldaisle.safety.verdict import Verdict
 from tests.support.journals import Run
 from tests.support.logs import EPOCH_S, heating, table, write
 from tests.support.needs import ROOT, need_data
+from tests.support.processes import invoke
 
 HALL = ROOT / "config" / "air-hall.toml"
 NAMED = "timestamp,gpu,temp_c,power_w,name"
@@ -89,6 +90,34 @@ def test_only_the_gpu_that_nears_its_limit_is_capped(replay, command, tmp_path):
     text = command(path)
     assert WHY_TEXT[Why.THERMAL] in text
     assert "200-700 W and throttling from 87 °C" in text
+
+
+def test_commands_stand_for_a_control_period_while_the_estimate_moves(replay, tmp_path):
+    _, out = replay(write(tmp_path, h100(heating(150, step_load, 0.09))))
+    for column, seconds in (("power_cap_w", {0}), ("time_to_throttle_s", {0, 1})):
+        moved = out.filter(pl.col(column).diff() != 0)
+        assert set(moved["time_s"] % 2) == seconds
+
+
+def test_a_slow_log_says_how_far_its_forecast_looks(replay, tmp_path):
+    result, _ = replay(write(tmp_path, h100(list(heating(300, step_load))[::60])))
+    assert "samples are 60 s apart" in " ".join(result["notes"])
+
+
+def test_a_model_helps_the_gpu_that_it_was_fitted_to_and_no_other_card(replay, tmp_path):
+    def log(name, seconds, top_w, gpu=3):
+        rows = heating(seconds, lambda t: top_w if t // 50 % 2 else top_w / 5, 18 / top_w, gpu)
+        return write(tmp_path, table(rows), name)
+
+    def error_k(*arguments):
+        return replay(*arguments)[0]["forecast_rmse_30s_k"]
+
+    model = tmp_path / "model.json"
+    assert invoke("calibrate", log("fitted.csv", 600, 400), "--out", model).exit_code == 0
+    same, namesake = log("same.csv", 120, 400), log("namesake.csv", 120, 100)
+    sibling = log("sibling.csv", 120, 400, gpu=4)
+    assert error_k(same, "--model", model) < error_k(sibling, "--model", model) < error_k(sibling)
+    assert error_k(namesake, "--model", model) == error_k(namesake)
 
 
 def test_an_unknown_card_is_sized_from_its_log(replay, tmp_path):

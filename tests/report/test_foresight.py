@@ -9,8 +9,8 @@ def judged(warned, throttled, end_s=2000, unread=()):
     foresight = Foresight(("g",), record)
     for t in range(0, end_s, 10):
         foresight.observe(t, np.array([t not in unread]), np.array([t in throttled]))
-        low_s = 0 if t in throttled else 100 if t in warned else np.inf
-        foresight.warn(t, np.array([low_s]), np.array([0 if t in throttled else np.inf]))
+        warning = t in throttled or t in warned
+        foresight.warn(t, np.array([warning]), np.array([0 if t in throttled else np.inf]))
     return record
 
 
@@ -29,6 +29,10 @@ def test_a_late_or_withdrawn_warning_flags_nothing_but_is_not_false():
 def test_an_alarm_that_nothing_follows_is_false_once():
     assert judged([100, 200, 300], []).cautious == Score(0, 1, 1)
     assert judged([100, 900], [1000]).cautious == Score(0, 2, 1)
+
+
+def test_a_warning_that_only_lingers_after_throttling_is_no_alarm():
+    assert judged(range(500, 900), [500]).cautious == Score()
 
 
 def test_an_alarm_cut_short_by_the_end_or_a_gap_is_not_judged():

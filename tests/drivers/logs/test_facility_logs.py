@@ -82,3 +82,12 @@ def test_equipment_named_in_a_column_keeps_its_own_series(tmp_path, text):
     log = read(write(tmp_path, text))
     assert [series.name for series in log.series] == ["AHU1 supply", "AHU2 supply"]
     assert log.values.tolist() == [[15, 18], [16, 19]]
+
+
+@pytest.mark.parametrize("point", ["", "Point,"])
+def test_a_status_column_can_disown_a_value(tmp_path, point):
+    statuses = ("Normal", "Fault", "", "{down}", "no-fault-detected", "Bad_CommFailure", "Alarm")
+    rows = [(f"{point}{60 * t}", -40 if t % 2 else 20 + t, s) for t, s in enumerate(statuses)]
+    log = read(write(tmp_path, table(rows, f"{point}time_s,Value,Status")))
+    assert [(s.low, s.high) for s in log.series] == [(20, 26)]
+    assert log.why == {"its status says that the value is bad": (3, 3)}

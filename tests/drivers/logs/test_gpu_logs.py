@@ -334,3 +334,19 @@ def test_a_cut_gzip_is_read_as_far_as_it_goes(tmp_path):
 def test_unreadable_files(tmp_path, content, message):
     with pytest.raises(InputError, match=f"log.csv: .*{message}"):
         read(write(tmp_path, content))
+
+
+@pytest.mark.parametrize("column", ["gpu_name", "accelerator"])
+def test_gpus_named_in_a_column_that_is_no_index(tmp_path, column):
+    rows = [(EPOCH_S + t + 0.4 * g, f"gpu{g}", c, w) for t, g, c, w in ROWS]
+    log = read(write(tmp_path, table(rows, f"timestamp,{column},temp_c,power_w")))
+    assert log.names == ["gpu0", "gpu1"]
+    assert_allclose(log.gpu["temp_c"], TEMP_C)
+
+
+def test_kilowatts_without_a_unit_are_not_taken_for_watts(tmp_path):
+    rows = [(t, g, c, w / 1000) for t, g, c, w in ROWS]
+    path = write(tmp_path, table(rows, "time_s,gpu,temp,power"))
+    with pytest.raises(InputError, match="too little for watts"):
+        read(path)
+    assert_allclose(read(path, maps=["power=:kW"]).gpu["power_w"], POWER_W)
