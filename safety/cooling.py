@@ -22,8 +22,11 @@ _BURST_K = 1.0
 _QUARTER_HOUR_K = 5.0
 """ASHRAE's limit for any 15 minutes, beside the zone's hourly one."""
 _PEER_SPREAD_K = 1.0
+_RETREAT_S = 30.0
+"""How long a retreat may fail before the heartbeat stops. It covers the writer's first retries."""
 _EPSILON = 1e-6
 _HELD = Holder.OURS, Holder.REFUSED
+_FAILING = Holder.REFUSED, Holder.UNWRITABLE
 _STANCE_VERDICT = {
     Stance.HOLD: Verdict.HOLD,
     Stance.FAIL_SAFE: Verdict.FAIL_SAFE,
@@ -37,11 +40,27 @@ _HOLDER_VERDICT: dict[int, Verdict] = {
 
 
 @dataclass(frozen=True)
+class Retreat:
+    """For how long an actuator has failed to make a retreat that the rules demand."""
+
+    refused_s: float = 0.0
+    unread_s: float = 0.0
+
+    @property
+    def has_failed(self) -> bool:
+        return max(self.refused_s, self.unread_s) >= _RETREAT_S
+
+
+_NO_RETREAT = Retreat()
+
+
+@dataclass(frozen=True)
 class CoolingState:
     risk: tuple[float, ...]
     """Each actuator as last read back."""
     allowance: tuple[float, ...]
     """How far it may rise now."""
+    retreats: tuple[Retreat, ...]
 
 
 @dataclass(frozen=True)
@@ -117,6 +136,23 @@ class _Lever:
         in_force = abs(target - case.risk) < self._step / 2
         return math.nan if in_force else target, False, verdict
 
+    def follow(self, retreat: Retreat, case: _Case, written: float, dt_s: float) -> Retreat:
+        """Brings `retreat` up to date with this step, at which the risk `written` is approved."""
+        # A unit under local control reads back as safe, but may return to the value that it would
+        # not leave as soon as it is fed. So no reading ends a refusal: only the BMS's `enable`.
+        if retreat.refused_s >= _RETREAT_S and case.permitted:
+            return retreat
+        if not written < case.risk:
+            return _NO_RETREAT
+        if not case.readable:  # The writer sends nothing to a point that it cannot read.
+            return Retreat(retreat.refused_s, retreat.unread_s + dt_s)
+        limit = self._high if case.attended else self._unattended
+        if case.stance >= Stance.FAIL_SAFE:
+            limit = self._safe
+        if case.holder in _FAILING and case.risk - limit >= self._step / 2:
+            return Retreat(retreat.refused_s + dt_s)
+        return _NO_RETREAT
+
     def _paced(self, case: _Case, wanted: float) -> tuple[float, Verdict]:
         """The proposal, as far as it may go for now. A move toward safety is never delayed."""
         if not case.readable:
@@ -185,7 +221,8 @@ class Cooling:
         self._unit_count = len(layout.units)
 
     def start(self) -> CoolingState:
-        return CoolingState((math.nan,) * len(self._levers), tuple(v.burst for v in self._levers))
+        count, bursts = len(self._levers), tuple(lever.burst for lever in self._levers)
+        return CoolingState((math.nan,) * count, bursts, (_NO_RETREAT,) * count)
 
     def review(
         self,
@@ -198,16 +235,26 @@ class Cooling:
     ) -> tuple[CoolingState, CoolingWrites]:
         cases = [self._case(i, state, points, dt_s, zones) for i in range(len(self._levers))]
         self._keep_peers_together(cases, points)
-        setting, release, verdicts = [], [], []
+        setting, release, verdicts, retreats = [], [], [], []
         heartbeat = [False] * self._unit_count
-        for lever, case, value in zip(self._levers, cases, wanted.tolist(), strict=True):
+        starved = self._starved(state.retreats)
+        for lever, case, value, retreat in zip(
+            self._levers, cases, wanted.tolist(), state.retreats, strict=True
+        ):
+            case.attended &= lever.actuator.unit not in starved
             risk, let_go, verdict = lever.decide(case, lever.sign * value, hand_back)
             setting.append(lever.sign * risk)
             release.append(let_go)
             verdicts.append(verdict)
+            retreats.append(lever.follow(retreat, case, risk, dt_s))
             heartbeat[lever.actuator.unit] |= not let_go
+        after = CoolingState(
+            tuple(c.risk for c in cases), tuple(c.allowance for c in cases), tuple(retreats)
+        )
+        for unit in self._starved(after.retreats):
+            heartbeat[unit] = False
         return (
-            CoolingState(tuple(c.risk for c in cases), tuple(c.allowance for c in cases)),
+            after,
             CoolingWrites(
                 np.array(setting, float),
                 np.array(release, bool),
@@ -216,6 +263,11 @@ class Cooling:
                 np.array([case.stance is Stance.TRIP for case in cases], bool),
             ),
         )
+
+    def _starved(self, retreats: tuple[Retreat, ...]) -> set[int]:
+        """The units that only their own watchdog can still bring to safety."""
+        pairs = zip(self._levers, retreats, strict=True)
+        return {lever.actuator.unit for lever, retreat in pairs if retreat.has_failed}
 
     def _case(
         self, i: int, state: CoolingState, points: Points, dt_s: float, zones: list[ZoneStatus]

@@ -10,6 +10,7 @@ import structlog
 
 from coldaisle.config.arrays import Floats, missing
 from coldaisle.config.layout import Layout
+from coldaisle.drivers.faults import Faults
 from coldaisle.loop import Decision
 from coldaisle.models.commands import STEER_WHY_TEXT, WHY_TEXT, Event, SteerWhy, Why
 from coldaisle.models.snapshot import Holder
@@ -120,10 +121,20 @@ class Narrator:
         self._setting = missing(len(layout.actuators))
         self._gpus = _Digest(f"{self._prefix}set_gpus")
         self._instances = _Digest(f"{self._prefix}steer")
+        self._withheld = Faults("heartbeat_withheld")
+        self._beats = {
+            f"units.{name}.heartbeat": (
+                index,
+                [i for i, actuator in enumerate(layout.actuators) if actuator.unit == index],
+            )
+            for index, (name, unit) in enumerate(layout.site.units.items())
+            if active and unit.heartbeat
+        }
         self._steered = (layout.instance_route_enabled | layout.instance_batch_enabled).any()
 
     def tell_moves(self, decision: Decision) -> None:
         self._tell_settings(decision)
+        self._tell_heartbeats(decision)
         now_s = decision.approved.time_s
         if self._gpus.is_due(now_s):
             moves = gpu_moves(decision)
@@ -140,6 +151,14 @@ class Narrator:
         for kind, count in counts.items():
             if count > _EVENTS_OF_A_KIND:
                 _log.warning("more_in_the_journal", kind=kind, count=count - _EVENTS_OF_A_KIND)
+
+    def _tell_heartbeats(self, decision: Decision) -> None:
+        approved, cause = decision.approved, "a retreat failed: the unit is left to its watchdog"
+        for key, (unit, actuators) in self._beats.items():
+            if approved.heartbeat[unit]:
+                self._withheld.report(key, None)
+            elif not approved.release[actuators].all():
+                self._withheld.report(key, cause)
 
     def _tell_settings(self, decision: Decision) -> None:
         """An approval repeats until it reads back, which in shadow is for ever."""

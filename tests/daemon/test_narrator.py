@@ -5,6 +5,8 @@ from structlog.testing import capture_logs
 from coldaisle.daemon.narrator import Narrator
 from coldaisle.loop import Decision
 from coldaisle.models.commands import STEER_WHY_TEXT, Proposal, Steering, SteerWhy
+from coldaisle.models.snapshot import Holder
+from tests.safety.rig import A1, Rig
 from tests.safety.router import COUNT, FAST, RouterRig
 
 AS_FOUND = "as found"
@@ -46,3 +48,18 @@ def test_a_variant_is_told_by_name():
 def test_only_steered_pools_are_told_of_even_with_nothing_proposed(levers, lines):
     rig = RouterRig({"control.levers": levers})
     assert len(told(rig, Narrator(rig.layout, active=True), Steering.none(), steps=5)) == lines
+
+
+def test_a_heartbeat_that_is_withheld_is_told_once_and_one_handed_back_is_not():
+    rig = Rig()
+    rig.hold(A1, 24, Holder.REFUSED)
+    rig.set("units.a1.heartbeat.armed", 0)
+    rig.set("zones.b.enable", 0)
+    narrator = Narrator(rig.layout, active=True)
+    proposal = Proposal(np.full(6, np.nan), ("",) * 6, None, None, np.zeros(8, np.uint8))
+    with capture_logs() as lines:
+        for _ in range(30):
+            screened = rig.screened()
+            approved = rig.interlock.review(screened, proposal)
+            narrator.tell_moves(Decision(screened, None, proposal, approved, None, ()))
+    assert [x["key"] for x in lines if x["event"] == "heartbeat_withheld"] == ["units.a1.heartbeat"]

@@ -306,3 +306,62 @@ def test_a_slow_start_is_not_a_fault():
         readings.quality[:], readings.age_s[:] = Quality.GOOD, 0
     assert outcome(rig.step({A1: 19}), A1) == (19, Verdict.APPROVED)
     assert rig.events == []
+
+
+def fed(rig, seconds, setting=None):
+    """The heartbeats that unit a1 was given meanwhile: {True}, {False} or both."""
+    return {bool(rig.step(setting).heartbeat[0]) for _ in range(seconds // 2)}
+
+
+@pytest.mark.parametrize("holder", [Holder.REFUSED, Holder.UNWRITABLE])
+@pytest.mark.parametrize(("actuator", "value"), [(A1, 24), (A1_FAN, 60)])
+@pytest.mark.parametrize(
+    "cause", [lambda rig: rig.set("zones.a.leak", 1), lambda rig: rig.lose(*INLETS)]
+)
+def test_a_unit_that_will_not_retreat_loses_its_heartbeat(cause, actuator, value, holder):
+    rig = warm()
+    rig.hold(actuator, value, holder)
+    cause(rig)
+    assert fed(rig, 26) == {True}
+    approved = rig.run(30)
+    assert approved.heartbeat.tolist() == [False, True, True]
+    assert approved.setting[actuator] == rig.layout.actuators[actuator].safe
+
+
+def test_a_refused_retreat_stops_the_heartbeat_until_the_bms_takes_the_zone_back():
+    rig = warm()
+    rig.hold(A1, 24, Holder.REFUSED)
+    rig.set("units.a1.heartbeat.armed", 0)
+    rig.run(30)
+    rig.set("units.a1.heartbeat.armed", 1)
+    for holder in Holder.OTHER, Holder.NOBODY, Holder.OURS:
+        rig.hold(A1, 18, holder)
+        assert fed(rig, 60) == {False}
+    assert not rig.run(3000, {A1: 25, A1_FAN: 60}, dt_s=30).heartbeat[0]
+    assert rig.actuators.value[[A1, A1_FAN]].tolist() == [22, 75]
+    rig.set("zones.a.enable", 0)
+    rig.step()
+    rig.set("zones.a.enable", 1)
+    rig.run(60)
+    assert fed(rig, 60) == {True}
+
+
+def test_a_brief_refusal_or_one_of_a_mere_proposal_keeps_the_heartbeat():
+    rig = warm()
+    rig.hold(A1, 24, Holder.REFUSED)
+    assert fed(rig, 60, {A1: 20}) == {True}
+    rig.set("units.a1.heartbeat.armed", 0)
+    for _ in range(2):
+        rig.hold(A1, 24, Holder.REFUSED)
+        assert fed(rig, 20) == {True}
+        rig.hold(A1, 22)
+        assert fed(rig, 4) == {True}
+
+
+def test_a_warm_value_that_cannot_be_read_stops_the_heartbeat_until_it_can():
+    rig = warm(obey=False)
+    rig.actuators.quality[A1] = Quality.FAULT
+    assert fed(rig, 26) == {True}
+    assert rig.run(120).heartbeat.tolist() == [False, True, True]
+    rig.actuators.quality[A1] = Quality.GOOD
+    assert fed(rig, 60) == {True}
