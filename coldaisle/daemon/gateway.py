@@ -3,11 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
-
-import structlog
 
 from coldaisle.calibration.memory import SAVE_PERIOD_S, Memory
 from coldaisle.calibration.model import Model
@@ -19,9 +15,10 @@ from coldaisle.config.load import load_site
 from coldaisle.config.site import Site
 from coldaisle.daemon.equipment import Equipment, count_unread, release_all
 from coldaisle.daemon.narrator import Narrator, log_event
+from coldaisle.daemon.outcomes import Outcomes
 from coldaisle.daemon.planning import Planning
 from coldaisle.daemon.pods import PodWatch
-from coldaisle.daemon.state import State
+from coldaisle.daemon.state import Saver, State
 from coldaisle.daemon.status import Status
 from coldaisle.daemon.succession import inherit, with_adopted
 from coldaisle.drivers.base import Clock
@@ -35,9 +32,6 @@ _FIRST_READINGS_S = 10.0
 _ADOPT_PERIOD_S = 60.0
 _WATCHDOG_PERIOD_S = 1.0
 _DATE_JUMP_S = 60.0
-
-_log = structlog.get_logger()
-_T = TypeVar("_T")
 
 
 class Gateway:
@@ -71,8 +65,10 @@ class Gateway:
         self._narrator = Narrator(self._loop.layout, active)
         self._journal = Journal(site)
         self._orders: list[tuple[str | Limit, asyncio.Event]] = []
-        self._saving_limits = asyncio.Lock()
-        self._trips_changed = asyncio.Event()
+        self._outcomes = Outcomes(clock)
+        self._saver = Saver(
+            state, lambda: (self.trips, self.limits, self._site if active else None)
+        )
         self._steps = 0
         self._date_ahead_s = 0.0
         self._reload_wanted = False
@@ -103,11 +99,8 @@ class Gateway:
 
     async def limit(self, limit: Limit) -> str:
         await self._order(limit)
-        async with self._saving_limits:
-            try:
-                await asyncio.to_thread(self._state.keep_limits, self.limits)
-            except OSError as error:
-                return f"a restart will undo this, since state_dir cannot be written: {error}"
+        if (cause := await self._saver.save()) is not None:
+            return f"a restart may undo this, since state_dir cannot be written: {cause}"
         if self._active or limit.watts == math.inf:
             return ""
         return "the gateway runs in shadow: it notes the limit, but writes nothing to keep to it"
@@ -119,6 +112,7 @@ class Gateway:
 
     async def run(self) -> None:
         """Until cancelled, or until anything fails. Either way, `close` must follow."""
+        self._outcomes.start()
         mode = "active" if self._active else "in shadow: nothing will be written"
         self._note(Event("info", "started", self._site.name, mode))
         for sentence in missing_levers(self._loop.layout):
@@ -127,7 +121,7 @@ class Gateway:
             message = "an earlier run still holds these: stop, and run `coldaisle release`"
             self._note(Event("warning", "left_held", ", ".join(self._state.held[:10]), message))
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_trips())
+            tasks.create_task(self._saver.run())
             tasks.create_task(self._keep_learning())
             unread = 0
             planning = tasks.create_task(self._planning.run())
@@ -158,7 +152,9 @@ class Gateway:
             self._note(Event("error", "not_handed_back", self._site.name, problem))
         outcome = "something is still held" if left or self._state.held else "nothing is held"
         self._note(Event("info", "stopped", self._site.name, outcome))
-        await self._save(self._state.keep_trips, self.trips)
+        await self._saver.save()
+        self._outcomes.stop()
+        self._journal_outcomes()
         await asyncio.to_thread(self._journal.close)
         await self._save_learned()
         return left
@@ -169,13 +165,10 @@ class Gateway:
 
     async def _connect(self, unread: int) -> None:
         """Waits for first readings: a step without them would put a healthy hall in fail-safe."""
-        if self._active:
-            await self._save(self._state.keep_site, self._site)
-        async with self._saving_limits:
-            for event in map(self.explain, self._state.limits):
-                if event.kind == "limit_refused":
-                    self._note(Event("warning", "limit_dropped", event.subject, event.message))
-            await self._save(self._state.keep_limits, self.limits)
+        for event in map(self.explain, self._state.limits):
+            if event.kind == "limit_refused":
+                self._note(Event("warning", "limit_dropped", event.subject, event.message))
+        await self._saver.save()
         self._equipment.start(self._state.record)
         await self._await_readings(unread)
 
@@ -211,6 +204,7 @@ class Gateway:
             await self._rest(due_s)
 
     def _step(self, expires_s: float) -> None:
+        self._journal_outcomes()
         snapshot, trips = self._equipment.read(), self.trips
         self._pods.see(self._loop.layout, snapshot, self._equipment.pods())
         orders, self._orders = self._orders, []
@@ -226,7 +220,7 @@ class Gateway:
         if decision.request is not None:
             self._planning.submit(decision.request)
         if self.trips != trips:
-            self._trips_changed.set()
+            self._saver.save_soon()
         for _, judged in orders:
             judged.set()
         self._steps += 1
@@ -327,11 +321,6 @@ class Gateway:
         self._narrator = Narrator(loop.layout, self._active)
         self._journal.begin(self._site)
 
-    async def _keep_trips(self) -> None:
-        while await self._trips_changed.wait():
-            self._trips_changed.clear()
-            await self._save(self._state.keep_trips, self.trips)
-
     async def _keep_learning(self) -> None:
         while True:
             await asyncio.sleep(SAVE_PERIOD_S)
@@ -341,12 +330,11 @@ class Gateway:
         if self._steps:
             await asyncio.to_thread(self._memory.save, self._memory.collect(self._loop))
 
-    async def _save(self, keep: Callable[[_T], None], value: _T) -> None:
-        try:
-            await asyncio.to_thread(keep, value)
-        except OSError as error:
-            _log.error("state_not_saved", key="state_dir", cause=str(error))
+    def _journal_outcomes(self) -> None:
+        for time_s, event in self._outcomes.take():
+            self._journal.note(time_s, event)
 
     def _note(self, event: Event) -> None:
         log_event(event)
+        self._journal_outcomes()
         self._journal.note(self._clock(), event)

@@ -1,7 +1,8 @@
 """The state directory: what a gateway leaves for its successor, and for `release`."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Self
 
@@ -10,11 +11,13 @@ from pydantic import ValidationError
 from coldaisle.config.errors import RunError
 from coldaisle.config.site import Site
 from coldaisle.drivers import routing
+from coldaisle.drivers.faults import Faults
 from coldaisle.models.commands import Limit
 from coldaisle.safety.record import Record
 
 _RECORD = "hand-back.json"
 _MEMORY = "gateway.json"
+_RETRY_S = 5.0
 
 
 def has_state(folder: Path) -> bool:
@@ -79,3 +82,45 @@ class State:
 
     def keep_site(self, site: Site) -> None:
         self._memory.put("site", site.model_dump(mode="json", exclude_defaults=True))
+
+
+class Saver:
+    """Keeps the disk up with a running gateway, from a thread, and tries again while it fails."""
+
+    def __init__(
+        self,
+        state: State,
+        current: Callable[[], tuple[tuple[str, ...], tuple[Limit, ...], Site | None]],
+    ) -> None:
+        """`current` gives the trips, the limits and, if it is being written to, the site."""
+        self._state, self._current = state, current
+        self._saving = asyncio.Lock()
+        self._wanted = asyncio.Event()
+        self._faults = Faults("state_not_saved")
+
+    def save_soon(self) -> None:
+        self._wanted.set()
+
+    async def save(self) -> str | None:
+        """Why it failed, if it did."""
+        async with self._saving:
+            cause = None
+            try:
+                await asyncio.to_thread(self._write, *self._current())
+            except OSError as error:
+                cause = str(error)
+                self.save_soon()
+            self._faults.report("state_dir", cause)
+            return cause
+
+    async def run(self) -> None:
+        while await self._wanted.wait():
+            self._wanted.clear()
+            if await self.save() is not None:
+                await asyncio.sleep(_RETRY_S)
+
+    def _write(self, trips: tuple[str, ...], limits: tuple[Limit, ...], site: Site | None) -> None:
+        self._state.keep_trips(trips)
+        self._state.keep_limits(limits)
+        if site is not None:
+            self._state.keep_site(site)

@@ -5,7 +5,7 @@ import math
 import queue
 import re
 import threading
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -101,6 +101,7 @@ class Journal:
 
     def note(self, time_s: float, event: Event) -> None:
         """Add an event from outside the step, such as a start, a reload or a hand-back."""
+        event = replace(event, message=_URL_CREDENTIALS.sub("", event.message))
         self._put(_Item(self._site, time_s, (event,)))
 
     def close(self, timeout_s: float = 5.0) -> None:

@@ -5,6 +5,9 @@ import subprocess
 
 import pytest
 
+from coldaisle.config.load import load_site
+from coldaisle.journal.reader import read_events
+from coldaisle.journal.store import journal_path
 from tests.support.needs import need_program
 from tests.support.plant import running_plant
 from tests.support.processes import Gateway, coldaisle
@@ -55,6 +58,17 @@ def test_a_probe_and_shadow_write_nothing(plant):
         subprocess.run(lint, input=gateway.page("/metrics"), text=True, check=True)
         assert gateway.stop() == 0
     assert plant.state()["writes"] == writes
+
+
+def test_writes_and_their_hand_back_are_in_the_journal(plant):
+    key = "units.ahu-1.setpoint"
+    with Gateway(plant.site_file, "--active") as gateway:
+        value = gateway.event("written", key=key)["value"]
+        assert gateway.stop() == 0
+    events = read_events(journal_path(load_site(plant.site_file).state_dir))
+    told = [(event.kind, event.message) for _, event in events if event.subject == key]
+    assert ("written", f"value: {value}") in told
+    assert told[-1] == ("handed_back", "")
 
 
 def test_zones_come_and_go_by_reload_and_sigterm_hands_everything_back(plant):
