@@ -61,3 +61,12 @@ def test_a_units_commands_exist_and_start_in_shadow(name):
     for command, *words in calls:
         known = {flag for parameter in commands[command].params for flag in parameter.opts}
         assert {word for word in words if word.startswith("--")} <= known - {"--active"}
+
+
+def test_the_agent_is_released_through_the_back_end_that_it_ran_with():
+    text = (UNITS / AGENT).read_text().replace("\\\n", "")
+    text = text.replace("$MODE", "--active --backend smi")
+    agent = typer.main.get_command(app).commands["agent"]
+    calls = [shlex.split(line)[2:] for line in text.splitlines() if line.startswith("Exec")]
+    given = [agent.make_context("agent", words).params for words in calls]
+    assert [(p["release"], p["backend"]) for p in given] == [(False, "smi"), (True, "smi")]
