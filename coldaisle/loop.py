@@ -66,12 +66,16 @@ class Loop:
         self.controller.state, self.interlock.state = state.controller, state.interlock
         self.step_test.state = state.step_test
 
+    def observe(self, snapshot: Snapshot) -> tuple[Snapshot, ThermalEstimate]:
+        """The first half of a step, for readings that come faster than the control period."""
+        screened = self.screen.apply(snapshot)
+        inlet_c = spread(hottest_inlet_c(self.layout, screened), self.layout.gpu_zone)
+        return screened, self.estimator.update(screened.time_s, screened.gpus, inlet_c)
+
     def step(
         self, snapshot: Snapshot, plan: Plan | None = None, orders: Orders = _NO_ORDERS
     ) -> Decision:
-        screened = self.screen.apply(snapshot)
-        inlet_c = spread(hottest_inlet_c(self.layout, screened), self.layout.gpu_zone)
-        thermal = self.estimator.update(screened.time_s, screened.gpus, inlet_c)
+        screened, thermal = self.observe(snapshot)
         bounds = Bounds(
             self.interlock.available_w(screened, orders),
             self.interlock.limit_w(screened, orders) < self.layout.budget_limit_w,

@@ -158,7 +158,7 @@ class HeatFilter:
         cross = np.einsum("in,ijn->jn", row, cov[MOVING])
         cross[SINK] = np.einsum("in,in->n", row, cross[MOVING])
         cov[SINK] = cov[:, SINK] = cross
-        return share
+        return np.asarray(share)
 
     def _drift(self, cov: Floats, dt: Floats, old: Belief) -> None:
         diagonal = cov.reshape(SIZE * SIZE, -1)[:: SIZE + 1]

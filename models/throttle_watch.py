@@ -50,7 +50,7 @@ class ThrottleWatch:
     def _events(self, was: Bools, now: Bools, throttling: Bools) -> tuple[Event, ...]:
         """One when a server's first GPU is warned of, and one when its last is clear."""
         layout, events = self._layout, []
-        before, after = (layout.sum_by_server(1.0 * flags) > 0 for flags in (was, now))
+        before, after = (layout.sum_by_server(flags.astype(float)) > 0 for flags in (was, now))
         for index in np.flatnonzero(before != after):
             name, slots = layout.servers[index].name, layout.servers[index].slots
             if after[index]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coldaisle.calibration.model import STAND_IN, Model
-from coldaisle.config.arrays import Codes, Floats, spread
+from coldaisle.config.arrays import Codes, Floats
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.logs import Chunk, Description, Gpu, Logs
 from coldaisle.journal.replay import replay_journal
@@ -21,7 +21,6 @@ from coldaisle.loop import Decision, Loop
 from coldaisle.models.commands import WHY_TEXT, Why
 from coldaisle.models.hindcast import Hindcast
 from coldaisle.models.snapshot import GpuReadings, Quality, SensorReadings, Snapshot
-from coldaisle.models.zone_air import hottest_inlet_c
 from coldaisle.offline import OfflineLoop
 from coldaisle.replay.saving.knowledge import Knowledge, RecordedKnowledge
 from coldaisle.replay.site import Seating
@@ -86,9 +85,7 @@ def log_steps(logs: Logs, seating: Seating, model: Model | None = None) -> Itera
 
 def _held(decision: Decision, loop: Loop, snapshot: Snapshot) -> Decision:
     """Between control periods the estimate follows each sample, and the commands stand."""
-    screened = loop.screen.apply(snapshot)
-    inlet_c = spread(hottest_inlet_c(loop.layout, screened), loop.layout.gpu_zone)
-    thermal = loop.estimator.update(screened.time_s, screened.gpus, inlet_c)
+    screened, thermal = loop.observe(snapshot)
     return Decision(screened, thermal, decision.proposal, decision.approved, None, thermal.events)
 
 

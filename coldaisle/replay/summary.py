@@ -66,8 +66,12 @@ class Summary:
                 key = event.kind, event.subject
                 if key in self.events:
                     self.events[key]["count"] += 1
-                elif len(self.events) < _MOST_EVENTS:
+                elif self._of_kind(event.kind) < _MOST_EVENTS:
                     self.events[key] = {"time_s": step.time_s, "count": 1} | asdict(event)
+
+    def _of_kind(self, kind: str) -> int:
+        """Each kind has its own allowance, so that a noisy one cannot crowd out a rare one."""
+        return sum(seen == kind for seen, _ in self.events)
 
     def _add_gpus(self, batch: Batch, step_s: float) -> None:
         cap_w = batch.stack("decision.approved.cap_w")
