@@ -156,11 +156,10 @@ class ZoneAirTracker:
         ):
             supply_c = fill(supply_c, stand_in_c)
         starved_k = room.starved_rise_k(heat_w, fan)
-        rise_k = smooth(was.rise_k, inlet_c - supply_c - starved_k, slow)
-        # The inlet that is unread may be the hottest, so its absence must not look like relief.
-        index, zone = self._layout.sensors_with(Role.INLET)
-        partial = np.isnan(group_sum(snapshot.sensors.value[index], zone, len(rise_k)))
-        rise_k = fill(np.where(partial, np.fmax(rise_k, was.rise_k), rise_k), _UNMEASURED_RISE_K)
+        # The hottest inlet's sensor may be lost or stuck, so relief is believed only slowly.
+        rise_k = inlet_c - supply_c - starved_k
+        rise_k = smooth(was.rise_k, rise_k, np.where(rise_k < was.rise_k, fading, slow))
+        rise_k = fill(rise_k, _UNMEASURED_RISE_K)
         inlet_c = fill(inlet_c, supply_c + rise_k + starved_k)
         outside_c = snapshot.sensors.value[self._layout.sensors_with(Role.OUTSIDE)[0]]
         outside_c = np.full(self._zones, outside_c[0] if len(outside_c) else RATED_OUTSIDE_C)
