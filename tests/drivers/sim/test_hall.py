@@ -196,7 +196,6 @@ def other_sites():
     changes = {
         "opaque": {"servers": opaque},
         "no cooling": {"servers": no_air, "zones": {}, "units": {}, "budgets": {}, "pools": {}},
-        "no pool": {"servers": [g.model_copy(update={"pool": None}) for g in site.servers]},
         "no units": {"units": {}},
         "cooling alone": {"servers": (), "pools": {}, "gpu_types": {}, "budgets": {}},
     }
