@@ -10,6 +10,7 @@ from coldaisle.models.power import PowerCurve
 from coldaisle.models.snapshot import GpuReadings
 
 _TAU_S = 30.0
+_AT_CAP = 0.97
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Draw:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self._opaque = layout.gpu_instance < 0
         self._busy_w = 1.2 * layout.gpu_idle_w
         self.state = DrawState(-np.inf, np.full((2, layout.gpu_count), np.nan))
 
@@ -39,6 +41,8 @@ class Draw:
         clock = np.where(gpus.power_w > self._busy_w, gpus.clock_mhz / self._layout.gpu_max_mhz, 1)
         top_w = np.maximum(gpus.power_w / curve.share(np.fmin(clock, 1)), 1)
         keep = np.exp((self.state.time_s - time_s) / _TAU_S)
-        self.state = DrawState(
-            time_s, smooth(self.state.watts, np.array((gpus.power_w, top_w)), keep)
-        )
+        watts = smooth(self.state.watts, np.array((gpus.power_w, top_w)), keep)
+        # Opaque work that sits at its cap may want any amount more.
+        pinned = self._opaque & (gpus.power_w >= _AT_CAP * gpus.enforced_cap_w)
+        watts[1, pinned] = self._layout.gpu_max_w[pinned]
+        self.state = DrawState(time_s, watts)
