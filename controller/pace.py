@@ -12,8 +12,6 @@ from coldaisle.models.latency import Engine, Mix, Objective, Pacing
 _START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 7.0, 3.0, 60.0
 # Coarse histograms and chance both blur the count, so part of the budget is left unspent.
 _BUDGET_USED = 0.8
-# Where power cannot give top clock, the peak will miss whatever is done: most is saved for it.
-_USED_IF_SHORT = 0.25
 # Missing twice the target for this long, or for this many misses, moves caution by `_GAIN`.
 _FEEDBACK_S, _FEEDBACK_MISSES, _GAIN = 600.0, 20.0, 0.1
 # An overload misses everything, and says nothing of the tail.
@@ -68,16 +66,12 @@ class Pace:
         caution = self.state.caution[self._pool]
         return pacing.slowest_clock(self.objective, caution, pacing.steady_batch(tokens_per_s))
 
-    def adapt(
-        self, span_s: float, served: Served, engine: Engine, in_force: Floats, short: Bools
-    ) -> None:
+    def adapt(self, span_s: float, served: Served, engine: Engine, in_force: Floats) -> None:
         """Integral feedback from missed objectives, which covers whatever the model gets wrong.
 
-        `in_force` is the clock ceiling that each instance really has. `short` marks those that
-        their power budget keeps from full speed even on an ordinary day.
+        `in_force` is the clock ceiling that each instance really has.
         """
-        saved = (1 - _USED_IF_SHORT) * self._share(short, served)
-        state, allowed = self.state, (1 - saved) * self._target * served.pool_requests
+        state, allowed = self.state, self._target * served.pool_requests
         scale = np.maximum(allowed * _FEEDBACK_S / span_s, _FEEDBACK_MISSES)
         surprise = np.minimum((served.pool_misses - allowed) / scale, _MOST_SURPRISE)
         excess = state.excess * np.exp(-span_s / _FEEDBACK_S) + surprise

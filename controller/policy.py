@@ -121,7 +121,7 @@ class Controller:
         span_s = min(time_s - self._agenda.reviewed_s, 4 * self._review_period_s)
         review_due = plan_due or self._due(time_s, self._agenda.reviewed_s, self._review_period_s)
         if review_due:
-            events += self._review(span_s, snapshot, thermal, self._always_short(allowance, bounds))
+            events += self._review(span_s, snapshot, thermal)
         if layout.instances and (review_due or self._urgent(snapshot, bounds)):
             events += self._steer(span_s * review_due, snapshot, thermal, allowance, bounds)
         if layout.actuators and (review_due or plan):
@@ -250,20 +250,12 @@ class Controller:
             self._steerer.review(snapshot.steering, prospect, room, may_rest=span_s > 0)
         return self._sizing.review(span_s, prospect)
 
-    def _always_short(self, allowance: Allowance, bounds: Bounds) -> Bools:
-        """For each instance: its budget, though uncut, cannot give its GPUs their usual draw."""
-        layout = self._layout
-        short = self._allocator.attainable_w(allowance) < WORKING_DRAW * layout.gpu_max_w
-        return short[layout.instance_first_gpu] & (not bounds.budget_cut.any())
-
     def _review(
-        self, span_s: float, snapshot: Snapshot, thermal: ThermalEstimate, short: Bools
+        self, span_s: float, snapshot: Snapshot, thermal: ThermalEstimate
     ) -> tuple[Event, ...]:
         layout, beliefs = self._layout, self.adapter.beliefs
         self._agenda = replace(self._agenda, reviewed_s=snapshot.time_s)
-        served = (
-            self._serving.review(span_s, snapshot, beliefs, short) if layout.instances else None
-        )
+        served = self._serving.review(span_s, snapshot, beliefs) if layout.instances else None
         air = self._air.update(snapshot, beliefs.room) if layout.zones else None
         return self.adapter.review(span_s, snapshot, thermal, served, air)
 

@@ -95,7 +95,7 @@ class Serving:
         why = np.where(unknown, self._opaque_why, why).astype(np.uint8)
         return np.where(unknown, self._opaque_clock, paced), why
 
-    def review(self, span_s: float, snapshot: Snapshot, beliefs: Beliefs, short: Bools) -> Served:
+    def review(self, span_s: float, snapshot: Snapshot, beliefs: Beliefs) -> Served:
         """The slow bookkeeping: request sizes, missed objectives and the forecast."""
         layout, time_s = self._layout, snapshot.time_s
         served = self._tally.update(time_s, snapshot.serving, snapshot.steering)
@@ -103,7 +103,7 @@ class Serving:
         self._forecast.update(time_s, served.pool_requests / np.where(watched_s, watched_s, np.nan))
         ceiling = np.fmin(snapshot.gpus.ceiling_mhz / layout.gpu_max_mhz, 1)
         in_force = group_min(ceiling, layout.gpu_instance, len(layout.instances))
-        self._pace.adapt(span_s, served, beliefs.engine, in_force, short)
+        self._pace.adapt(span_s, served, beliefs.engine, in_force)
         return served
 
     def load(self, snapshot: Snapshot) -> Floats:
