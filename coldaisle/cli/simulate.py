@@ -103,6 +103,7 @@ def _run_and_report(
 def _run_all(
     setup: "Setup", names: list[str], recorders: dict[str, "Recorder"]
 ) -> dict[str, "Outcome"]:
+    import multiprocessing
     from functools import partial
 
     from rich.console import Console
@@ -119,6 +120,16 @@ def _run_all(
     run.check_controllers(names)
     with Progress(console=Console(stderr=True), refresh_per_second=4) as progress:
         tasks = {name: progress.add_task(name, total=None) for name in names}
+        outcomes: dict[str, Outcome] = {}
+        # A second process takes seconds to start, and cannot feed a report's recorders.
+        if len(names) > 1 and not recorders and (setup.hours is None or setup.hours >= 6):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                others = {name: pool.apply_async(run.simulate, (setup, name)) for name in names[1:]}
+                outcomes[names[0]] = run.simulate(setup, names[0], partial(show, names[0]))
+                for name, job in others.items():
+                    outcomes[name] = job.get()
+                    progress.update(tasks[name], total=1, completed=1)
+            return outcomes
         return {name: run.simulate(setup, name, partial(show, name)) for name in names}
 
 
