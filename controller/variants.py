@@ -77,11 +77,12 @@ def _better(
 ) -> int:
     """The variant that would raise the pool's quality if instance `i` took it, else its own."""
     now = int(target[i])
-    total = rate[target, np.arange(len(target))].sum()
-    able = (rate[:, i] > 0) & (total - rate[now, i] + rate[:, i] >= _GIVE_BACK * load)
+    own = rate[target, np.arange(len(target))]
+    total = own.sum()
+    able = (rate[:, i] > 0) & (total - own[i] + rate[:, i] >= _GIVE_BACK * load)
     better = able & (quality > quality[now]) & (quality[now] == poorest)
     # Going faster here makes room for the poorest to leave, unless there is room already.
-    needed = total - rate[target, np.arange(len(target))].max() < _GIVE_BACK * load
-    relieves = needed & (rate[:, i] > rate[now, i]) & (quality > poorest)
+    needed = total - own.max() < _GIVE_BACK * load
+    relieves = needed & (rate[:, i] > own[i]) & (quality > poorest)
     choices = better if better.any() else relieves
     return int(np.argmax(np.where(choices, quality, -1))) if choices.any() else now

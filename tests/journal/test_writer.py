@@ -1,7 +1,6 @@
 import os
-import resource
 import sqlite3
-from contextlib import closing, contextmanager
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +12,7 @@ from coldaisle.journal import writer
 from coldaisle.journal.reader import read_events, read_steps
 from coldaisle.journal.replay import replay_journal
 from coldaisle.models.commands import Event
+from tests.support.disk import files_limited_to
 from tests.support.journals import SITE, Run
 
 
@@ -63,20 +63,10 @@ def test_a_lowered_limit_shrinks_the_file(tmp_path):
     assert times_that_replay(run.path)[-2:] == [0, 2]
 
 
-@contextmanager
-def files_cannot_grow_past(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
 def test_a_full_disk_costs_only_the_steps_that_it_refused(tmp_path):
     with Run(tmp_path) as run, capture_logs() as logs:
         run.advance(5)
-        with files_cannot_grow_past(1):
+        with files_limited_to(1):
             run.advance(10)
             assert run.journal.fault
         run.advance(5)
