@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from coldaisle.config.facility import Zone
+from coldaisle.config.liquid import AnyZone
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,16 @@ _CLASSES = {
 }
 
 
-def envelope_of(zone: Zone) -> Envelope:
+def envelope_of(zone: AnyZone) -> Envelope:
+    """A coolant loop's inlet is its supply, and it has no class."""
+    if zone.medium == "liquid":
+        return Envelope(
+            zone.setpoint_min_c,
+            zone.supply_max_c,
+            zone.supply_trip_c,
+            zone.dew_point_max_c,
+            zone.rate_k_per_h,
+        )
     preset = _CLASSES[zone.envelope]
     return Envelope(
         preset.inlet_min_c,

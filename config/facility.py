@@ -1,6 +1,6 @@
 """Zones, cooling units and power budgets."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -8,13 +8,14 @@ from coldaisle.config.points import Point
 from coldaisle.config.priors import ZoneModel
 from coldaisle.config.section import AirCelsius, NonNegative, Percent, Positive, Section
 
-Lever = Literal["setpoint", "fan", "clock", "cap", "route", "batch", "variant"]
-ALL_LEVERS: tuple[Lever, ...] = ("setpoint", "fan", "clock", "cap", "route", "batch", "variant")
+Lever = Literal["setpoint", "fan", "pump", "clock", "cap", "route", "batch", "variant"]
+ALL_LEVERS: tuple[Lever, ...] = get_args(Lever)
 
 
 class Zone(Section):
     """Servers that breathe the same air, and the limits on that air."""
 
+    medium: Literal["air"] = "air"
     envelope: Literal["recommended", "A1", "A2", "A3", "A4", "H1"] = "A1"
     """The ASHRAE class that supplies any limit not given here."""
     inlet_max_c: AirCelsius | None = None
@@ -62,34 +63,40 @@ class Heartbeat(Section):
     """Reads yes while the watchdog is on. Without it the heartbeat is never taken as proven."""
 
 
-class CoolingUnit(Section):
+class BaseUnit(Section):
+    """What an air handler and a CDU have in common."""
+
     zone: str
     capacity_kw: Positive
-    airflow_m3_s: Positive | None = None
-    """At full fan speed. By default, enough for servers that draw `capacity_kw`."""
-    controls: Literal["supply", "return"] = "supply"
-    """Which air temperature the setpoint governs."""
-
     setpoint: Point | None = None
     setpoint_from: str | None = None
     """The unit whose setpoint this one takes by itself (teamwork), instead of `setpoint`."""
     setpoint_step_k: Positive = 0.5
-    fan: Point | None = None
-    fan_step_pct: Positive = 5.0
     writes_per_day: Annotated[int, Field(ge=1)] = 96
-    """For each of setpoint and fan, to spare the controller's flash. Safety moves ignore it."""
+    """For each setting, to spare the controller's flash. Safety moves ignore it."""
     response_s: Positive = 900.0
-    """How long the air may take to answer a new setpoint."""
+    """How long the supply may take to answer a new setpoint."""
     heartbeat: Heartbeat | None = None
-
-    supply_air: Point | None = None
-    return_air: Point | None = None
     power: Point | None = None
     """Electrical draw."""
     running: Point | None = None
     """No while off or on standby."""
     online: Point | None = None
     """No when a protocol gateway has lost the unit and serves old values."""
+
+
+class CoolingUnit(BaseUnit):
+    """An air handler."""
+
+    medium: Literal["air"] = "air"
+    airflow_m3_s: Positive | None = None
+    """At full fan speed. By default, enough for servers that draw `capacity_kw`."""
+    controls: Literal["supply", "return"] = "supply"
+    """Which air temperature the setpoint governs."""
+    fan: Point | None = None
+    fan_step_pct: Positive = 5.0
+    supply_air: Point | None = None
+    return_air: Point | None = None
 
 
 class Budget(Section):

@@ -2,6 +2,7 @@
 
 Zones, units, budgets and pools are numbered in file order, and -1 means none. Each server has a
 fixed run of GPU slots; which GPU (by UUID) sits in a slot is a reading, since GPUs come and go.
+A coolant loop is a zone, and a CDU is a unit.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -59,16 +60,26 @@ class Layout:
         self.sensors = sensors_of(site)
         self.actuators = actuators_of(site)
         self.unit_zone = _indices(self.zones, (unit.zone for unit in site.units.values()))
+        self.zone_is_liquid = np.array([z.medium == "liquid" for z in site.zones.values()], bool)
 
         groups = [server.group for server in self.servers]
         self.server_zone = _indices(self.zones, (group.zone for group in groups))
+        """The air that each server breathes."""
+        self.server_loop = _indices(self.zones, (getattr(group, "loop", None) for group in groups))
+        self.server_liquid_share = np.array(
+            [g.liquid_share if getattr(g, "loop", None) else 0.0 for g in groups]
+        )
+        """The share of each server's heat that goes to its loop. The rest goes to its air."""
         self.server_budget = _indices(self.budgets, (group.budget for group in groups))
         self.server_rest_w = np.array([group.rest_power_w for group in groups], float)
         self.server_rest_max_w = np.array([group.rest_max_power_w for group in groups], float)
 
         self.gpu_server: Ints = np.repeat(np.arange(len(groups)), [g.gpus for g in groups] or 0)
         self.gpu_count = len(self.gpu_server)
-        self.gpu_zone = self.server_zone[self.gpu_server]
+        self.gpu_air_zone = self.server_zone[self.gpu_server]
+        gpu_loop = self.server_loop[self.gpu_server]
+        self.gpu_zone: Ints = np.where(gpu_loop >= 0, gpu_loop, self.gpu_air_zone)
+        """What cools the GPU itself: its coolant loop if it has one, else its air."""
         self.gpu_instance: Ints = np.full(self.gpu_count, -1)
         for i, instance in enumerate(self.instances):
             self.gpu_instance[list(instance.slots)] = i
@@ -108,6 +119,12 @@ class Layout:
             found = [(i, s.owner) for i, s in enumerate(self.sensors) if s.role is role]
             index, owner = np.array(found, np.int64).reshape(-1, 2).T
             self._by_role[role] = index, owner
+        supply, unit = self._by_role[Role.SUPPLY]
+        coolant = np.array([supply, self.unit_zone[unit]])
+        coolant = coolant[:, self.zone_is_liquid[coolant[1]]]
+        index, owner = np.hstack((self._by_role[Role.INLET], coolant))
+        self.inlet_sensors: tuple[Ints, Ints] = index, owner
+        """What reaches the servers, and in which zone: inlet air, and each CDU's supply."""
 
     def per_gpu(self, value_of: Callable[[GpuType], float]) -> Floats:
         values = np.array([value_of(gpu) for gpu in self.site.gpu_types.values()], float)
@@ -120,6 +137,12 @@ class Layout:
     def sum_by_server(self, gpu_values: Floats) -> Floats:
         return group_sum(gpu_values, self.gpu_server, len(self.servers))
 
+    def heat_by_zone(self, server_w: Floats) -> Floats:
+        """Each server's heat, split between its air and its coolant loop."""
+        liquid_w, count = server_w * self.server_liquid_share, len(self.zones)
+        air_w = group_sum(server_w - liquid_w, self.server_zone, count)
+        return air_w + group_sum(liquid_w, self.server_loop, count)
+
     def sum_by_budget(self, server_values: Floats) -> Floats:
         """Each budget's total over every server beneath it."""
         total = np.zeros(len(self.budgets))
@@ -129,7 +152,8 @@ class Layout:
 
     def _enabled(self, lever: Lever) -> Bools:
         in_zone = np.array([lever in zone.levers for zone in self.site.zones.values()], float)
-        return (spread(in_zone, self.gpu_zone, 1.0) > 0) & (lever in self.site.control.levers)
+        allowed = spread(in_zone, self.gpu_zone, 1.0) * spread(in_zone, self.gpu_air_zone, 1.0)
+        return (allowed > 0) & (lever in self.site.control.levers)
 
     def _enabled_throughout(self, lever: Lever) -> Bools:
         """For each instance: in the zone of every one of its GPUs."""

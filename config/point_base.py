@@ -6,14 +6,18 @@ from pydantic import field_validator
 
 from coldaisle.config.section import Positive, Section
 
-Unit = Literal["C", "F", "K", "W", "kW", "MW", "%"]
+Unit = Literal["C", "F", "K", "W", "kW", "MW", "%", "L/min", "L/s", "m3/h", "gpm"]
+FLOW_UNITS: tuple[Unit, ...] = ("L/min", "L/s", "m3/h", "gpm")
 
-# (gain, offset) into the units used everywhere else: °C, W and %.
+# (gain, offset) into the units used everywhere else: °C, W, % and L/min.
 _TO_BASE: dict[str | None, tuple[float, float]] = {
     "F": (5 / 9, -160 / 9),
     "K": (1.0, -273.15),
     "kW": (1e3, 0.0),
     "MW": (1e6, 0.0),
+    "L/s": (60.0, 0.0),
+    "m3/h": (1000 / 60, 0.0),
+    "gpm": (3.785411784, 0.0),
 }
 
 
@@ -24,7 +28,7 @@ class BasePoint(Section):
     """The value in `unit` is raw × scale + offset."""
     offset: float = 0.0
     unit: Unit | None = None
-    """Defaults to °C, W or %, whichever the point measures."""
+    """Defaults to °C, W, % or L/min, whichever the point measures."""
     sentinels: tuple[float, ...] = ()
     """Raw values that mean "no reading"."""
     true_values: tuple[float, ...] | None = None

@@ -50,3 +50,21 @@ class ZoneModel(Section):
     """Growth of server power (fans and leakage) for each K of inlet above 23 °C."""
     server_slope_per_k: Annotated[float, Field(ge=0, le=0.2)] = 0.0
     """Further growth for each K of inlet, however cold the air."""
+
+
+class LoopModel(Section):
+    cop: Positive = 4.0
+    """Heat removed per unit of electricity, on the scale of an air zone's: at 18 °C supply and
+    25 °C outside."""
+    cop_gain_per_k: float = 0.03
+    cop_loss_per_outside_k: float = 0.02
+    pump_power_share: Fraction = 0.02
+    """The CDUs' pumps at full speed, as a share of their cooling capacity."""
+    supply_tau_s: Positive = 60.0
+    return_tau_s: Positive = 60.0
+    coolant_j_per_l_k: Positive = 4000.0
+    """Water with a quarter of propylene glycol by default."""
+    plate_k_per_w: NonNegative = 0.016
+    """At a share v of full flow, a GPU runs this much × (1 / v - 1) hotter for each of its W."""
+    server_slope_per_k: Annotated[float, Field(ge=0, le=0.2)] = 0.001
+    """Growth of server power (leakage) for each K of supply."""

@@ -6,12 +6,13 @@ from enum import StrEnum
 from typing import Literal
 
 from coldaisle.config.envelope import envelope_of
+from coldaisle.config.liquid import MOVER
 from coldaisle.config.points import Point
 from coldaisle.config.site import Site
 
 
 class Role(StrEnum):
-    """What a sensor measures. Temperatures are °C, powers W, and flags 0 or 1."""
+    """What a sensor measures. Temperatures are °C, powers W, flows L/min, and flags 0 or 1."""
 
     # Owned by a zone.
     INLET = "inlet"
@@ -23,6 +24,7 @@ class Role(StrEnum):
     # Owned by a cooling unit.
     SUPPLY = "supply"
     RETURN = "return"
+    FLOW = "flow"
     UNIT_POWER = "unit_power"
     RUNNING = "running"
     ONLINE = "online"
@@ -46,10 +48,11 @@ class Sensor:
 
 @dataclass(frozen=True)
 class Actuator:
-    """A writable building point. Values are °C for a setpoint and % for a fan."""
+    """A writable building point. Values are °C for a setpoint and % for a fan or pump."""
 
     key: str
     lever: Literal["setpoint", "fan"]
+    """A CDU's pump is a "fan": it follows the same rules. Users see `name`."""
     unit: int
     zones: tuple[int, ...]
     """Every zone whose air it moves: its unit's, and those of units that follow it."""
@@ -65,6 +68,11 @@ class Actuator:
     """The furthest from safe that it may be left without a proven heartbeat."""
     writes_per_day: int
 
+    @property
+    def name(self) -> str:
+        """As the site file has it: setpoint, fan or pump."""
+        return self.key.rpartition(".")[2]
+
 
 def sensors_of(site: Site) -> tuple[Sensor, ...]:
     return tuple(
@@ -76,16 +84,25 @@ def sensors_of(site: Site) -> tuple[Sensor, ...]:
 
 def _sensor_slots(site: Site) -> Iterator[tuple[str, Role, int, Point | None]]:
     for z, (name, zone) in enumerate(site.zones.items()):
-        for i, point in enumerate(zone.inlets):
+        for i, point in enumerate(() if zone.medium == "liquid" else zone.inlets):
             yield f"zones.{name}.inlets[{i}]", Role.INLET, z, point
         yield f"zones.{name}.dew_point", Role.DEW_POINT, z, zone.dew_point
         yield f"zones.{name}.enable", Role.ENABLE, z, zone.enable
-        yield f"zones.{name}.leak", Role.LEAK, z, zone.leak
-        yield f"zones.{name}.fire", Role.FIRE, z, zone.fire
+        if zone.medium == "liquid":
+            for i, point in enumerate(zone.leaks):
+                yield f"zones.{name}.leaks[{i}]", Role.LEAK, z, point
+        else:
+            yield f"zones.{name}.leak", Role.LEAK, z, zone.leak
+            yield f"zones.{name}.fire", Role.FIRE, z, zone.fire
         yield f"zones.{name}.cooling_limit", Role.COOLING_LIMIT, z, zone.cooling_limit
     for u, (name, unit) in enumerate(site.units.items()):
-        yield f"units.{name}.supply_air", Role.SUPPLY, u, unit.supply_air
-        yield f"units.{name}.return_air", Role.RETURN, u, unit.return_air
+        if unit.medium == "liquid":
+            yield f"units.{name}.supply_coolant", Role.SUPPLY, u, unit.supply_coolant
+            yield f"units.{name}.return_coolant", Role.RETURN, u, unit.return_coolant
+            yield f"units.{name}.flow", Role.FLOW, u, unit.flow
+        else:
+            yield f"units.{name}.supply_air", Role.SUPPLY, u, unit.supply_air
+            yield f"units.{name}.return_air", Role.RETURN, u, unit.return_air
         yield f"units.{name}.power", Role.UNIT_POWER, u, unit.power
         yield f"units.{name}.running", Role.RUNNING, u, unit.running
         yield f"units.{name}.online", Role.ONLINE, u, unit.online
@@ -130,15 +147,15 @@ def actuators_of(site: Site) -> tuple[Actuator, ...]:
                 )
             )
         if unit.fan is not None:
-            zone = site.zones[unit.zone]
+            zone, word = site.zones[unit.zone], MOVER[unit.medium]
             actuators.append(
                 Actuator(
-                    key=f"units.{name}.fan",
+                    key=f"units.{name}.{word}",
                     lever="fan",
                     unit=u,
                     zones=(zone_index[unit.zone],),
                     point=unit.fan,
-                    enabled="fan" in site.control.levers and "fan" in zone.levers,
+                    enabled=word in site.control.levers and word in zone.levers,
                     low=zone.fan_min_pct,
                     high=zone.safe_fan_pct,
                     step=unit.fan_step_pct,

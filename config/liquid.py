@@ -1,0 +1,113 @@
+"""Coolant loops and their CDUs: the zones and units whose `medium` is "liquid".
+
+A pump follows the same rules as a fan, so each table also answers to the names that air uses.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Tag
+
+from coldaisle.config.facility import ALL_LEVERS, BaseUnit, CoolingUnit, Lever, Zone
+from coldaisle.config.point_base import FLOW_UNITS
+from coldaisle.config.points import Point
+from coldaisle.config.priors import LoopModel
+from coldaisle.config.section import AirCelsius, NonNegative, Percent, Positive, Section
+
+MOVER: dict[str, Lever] = {"air": "fan", "liquid": "pump"}
+
+
+class CoolantLoop(Section):
+    """Servers whose cold plates share one supply, and the limits on that coolant."""
+
+    medium: Literal["liquid"]
+    supply_max_c: AirCelsius
+    """The warmest supply that control aims to stay under."""
+    supply_trip_c: AirCelsius
+    """A supply above this latches a trip."""
+    flow_trip_l_min: Positive
+    """With less flow than this from its CDUs together, a trip latches and GPU power is cut."""
+    rate_k_per_h: Positive = 20.0
+    dew_point_margin_k: NonNegative = 2.0
+    """The supply stays this far above the dew point."""
+    dew_point_max_c: AirCelsius
+    """The highest dew point that the room can have. It stands in for a reading that is missing."""
+
+    setpoint_min_c: AirCelsius
+    setpoint_max_c: AirCelsius
+    safe_setpoint_c: AirCelsius
+    """Where fail-safe puts the setpoint, unless the dew point is in the way."""
+    unattended_max_c: AirCelsius
+    """The warmest setpoint that is safe at full load if the gateway dies and leaves it there."""
+    pump_min_pct: Percent = 50.0
+    safe_pump_pct: Percent = 100.0
+    """Where fail-safe puts the pumps; also the most that is ever asked of them."""
+    unattended_pump_min_pct: Percent = 100.0
+    """The slowest pump that is safe at full load if the gateway dies and leaves it there."""
+    levers: tuple[Lever, ...] = ALL_LEVERS
+    """What may be written in this loop. Empty keeps it in shadow."""
+
+    dew_point: Point | None = None
+    """Of the air around its pipes."""
+    enable: Point | None = None
+    """The BMS's permission. Unless it reads yes, the loop is handed back."""
+    leaks: tuple[Point, ...] = ()
+    """If any reads yes, a trip latches and GPU power is cut."""
+    cooling_limit: Point | None = None
+    """The heat that the loop can remove now, where the BMS signals it."""
+    model: LoopModel = LoopModel()
+
+    @property
+    def fan_min_pct(self) -> float:
+        return self.pump_min_pct
+
+    @property
+    def safe_fan_pct(self) -> float:
+        return self.safe_pump_pct
+
+    @property
+    def unattended_fan_min_pct(self) -> float:
+        return self.unattended_pump_min_pct
+
+
+class Cdu(BaseUnit):
+    """A coolant distribution unit. Every point is on its secondary side, which feeds the racks."""
+
+    medium: Literal["liquid"]
+    rated_flow_l_min: Positive
+    """What it delivers to its loop at full pump speed."""
+    pump: Point | None = None
+    """The pump speed or, where the point has a flow's `unit`, the flow setpoint."""
+    pump_step_pct: Positive = 5.0
+    supply_coolant: Point
+    return_coolant: Point | None = None
+    flow: Point
+
+    @property
+    def controls(self) -> Literal["supply"]:
+        return "supply"
+
+    @property
+    def fan(self) -> Point | None:
+        """The pump's point, scaled to read in % of full flow."""
+        pump = self.pump
+        if pump is None or pump.unit not in FLOW_UNITS:
+            return pump
+        gain = 100 / self.rated_flow_l_min
+        return pump.model_copy(update={"scale": pump.scale * gain, "offset": pump.offset * gain})
+
+    @property
+    def fan_step_pct(self) -> float:
+        return self.pump_step_pct
+
+
+def _medium(table: Any) -> str:
+    keys = table if isinstance(table, dict) else getattr(table, "__dict__", {})
+    return "<air>" if keys.get("medium", "air") == "air" else "<liquid>"
+
+
+AnyZone = Annotated[
+    Annotated[Zone, Tag("<air>")] | Annotated[CoolantLoop, Tag("<liquid>")], Discriminator(_medium)
+]
+AnyUnit = Annotated[
+    Annotated[CoolingUnit, Tag("<air>")] | Annotated[Cdu, Tag("<liquid>")], Discriminator(_medium)
+]
