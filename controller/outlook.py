@@ -45,6 +45,8 @@ class Situation:
     inlet_margin_k: Floats
     """For each zone, on top of the usual."""
     cooling_w: Floats
+    added_w: Floats | float = 0.0
+    """For each group and step: what announced jobs will add to its draw at top clock."""
 
 
 def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:
@@ -118,9 +120,14 @@ def _group_outlook(
     k_per_w = thermal.steady_k_per_w(gpu_w)[hot]
     at_zero_k = headroom_k[hot] + k_per_w * gpu_w[hot] + spread(inlet_c, groups.zone, 0.0)
     own_share = gpu_w[hot] / np.maximum(groups.total(gpu_w), 1)
+    draw_w = np.array([groups.total(row) for row in top_draw_w]).T + now.added_w
+    needed_clock = np.array([groups.mean(row) for row in now.needed_clock]).T
+    # An announced job does not run at the clock that serving would keep on the same GPUs.
+    serving = layout.gpu_instance[groups.first_gpu, None] >= 0
+    needed_clock += serving * (1 - needed_clock) * now.added_w / np.maximum(draw_w, 1)
     return GroupOutlook(
-        top_draw_w=np.array([groups.total(row) for row in top_draw_w]).T,
-        needed_clock=np.array([groups.mean(row) for row in now.needed_clock]).T,
+        top_draw_w=draw_w,
+        needed_clock=needed_clock,
         hot_headroom_k=fill(at_zero_k - layout.site.control.thermal_margin_k, _FAR_K),
         hot_k_per_w=fill(k_per_w * own_share, 0.0),
     )

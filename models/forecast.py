@@ -1,5 +1,6 @@
 """Each pool's arrival rate over the next half hour: a daily shape, a level and a fading burst."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,9 @@ _BURST_TAU_S = 420.0
 _LEVEL_TAU_S = 1500.0
 _SHAPE_MEMORY_DAYS = 3.0
 
+Announced = Callable[[Floats], Floats]
+"""The rate that is known in advance at these times: a row for each, and a column for each pool."""
+
 
 @dataclass(frozen=True)
 class ForecastState:
@@ -25,7 +29,10 @@ class ForecastState:
 
 
 class LoadForecast:
-    def __init__(self, pools: int) -> None:
+    """Announced load is taken out of what is learned, and put back into what is predicted."""
+
+    def __init__(self, pools: int, announced: Announced | None = None) -> None:
+        self._announced = announced or (lambda time_s: np.zeros((len(time_s), pools)))
         empty = np.zeros((_SLOTS, pools))
         self.state = ForecastState(np.nan, missing(pools), missing(pools), empty, empty)
 
@@ -33,6 +40,7 @@ class LoadForecast:
         """A NaN rate teaches nothing."""
         state = self.state
         step_s = 0.0 if np.isnan(state.time_s) else min(time_s - state.time_s, _SLOT_S)
+        rate = np.maximum(rate - self._announced(np.array([time_s]))[0], 0)
         known = ~np.isnan(rate)
         level = rate + (state.level - rate) * np.exp(-step_s / _LEVEL_TAU_S)
         level = np.where(known, np.where(np.isnan(level), rate, level), state.level)
@@ -53,7 +61,7 @@ class LoadForecast:
         level = state.level * np.clip(np.nan_to_num(growth, nan=1.0), 0.5, 2.0)
         burst = np.exp(-ahead_s / _BURST_TAU_S)[:, None]
         rate: Floats = burst * state.recent + (1 - burst) * level
-        return rate
+        return rate + self._announced(state.time_s + ahead_s)
 
     def _usual(self, time_s: Floats) -> Floats:
         state = self.state
