@@ -5,6 +5,6 @@ power to the other case, once for each of many draws of the models' parameters.
 """
 
 from coldaisle.replay.saving.knowledge import Knowledge
-from coldaisle.replay.saving.ledger import Saving
+from coldaisle.replay.saving.ledger import Saving, priced
 
-__all__ = ["Knowledge", "Saving"]
+__all__ = ["Knowledge", "Saving", "priced"]

@@ -8,11 +8,11 @@ import numpy as np
 from coldaisle.config.arrays import Floats
 from coldaisle.config.layout import Layout
 from coldaisle.loop import Decision
+from coldaisle.models.cost import J_PER_KWH
 from coldaisle.replay.saving.draws import DRAWS
 from coldaisle.replay.saving.knowledge import Knowledge
 from coldaisle.replay.saving.window import WHAT_IFS, Powers, Window
 
-_J_PER_KWH = 3.6e6
 _QUANTILES = {"low": 0.05, "estimate": 0.5, "high": 0.95}
 # Serving power is far from linear in load, so its windows are short. So are the first ones.
 _FIRST_S, _SERVING_S, _LONGEST_S = 30.0, 120.0, 600.0
@@ -49,7 +49,11 @@ class Saving:
     def estimate(self) -> dict[str, Any] | None:
         """As plain data, for all that has been added. None if no power was seen."""
         self._close()
-        without, controlled, *what_ifs = self._joules / _J_PER_KWH
+        return self.so_far()
+
+    def so_far(self) -> dict[str, Any] | None:
+        """The same for the windows that have ended."""
+        without, controlled, *what_ifs = self._joules / J_PER_KWH
         if not without.all():
             return None
         return {
@@ -87,6 +91,21 @@ class Saving:
             for before, after in zip(without_kwh, with_kwh, strict=True)
         )
         return {"job": job, "total": total if self._sees_rest else None}
+
+
+def priced(saving: dict[str, Any] | None, figures: dict[str, Any]) -> dict[str, Any] | None:
+    """Adds `saved_usd` and `saved_carbon_kg`, at the mean rates of the energy that was drawn."""
+    if saving is None:
+        return None
+    saved_kwh, drawn_kwh = (saving["total"] or saving["job"])["saved_kwh"], figures["energy_kwh"]
+
+    def worth(amount: float | None) -> dict[str, float] | None:
+        if amount is None or not drawn_kwh:
+            return None
+        return {key: kwh * amount / drawn_kwh for key, kwh in saved_kwh.items()}
+
+    usd, carbon_kg = worth(figures["energy_usd"]), worth(figures["carbon_kg"])
+    return saving | {"saved_usd": usd, "saved_carbon_kg": carbon_kg}
 
 
 def _range(draws: Floats) -> dict[str, float]:

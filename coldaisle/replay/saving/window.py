@@ -9,6 +9,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.loop import Decision
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.commands import Why
+from coldaisle.models.cost import BUSY_OVER_IDLE
 from coldaisle.models.demand import Tally
 from coldaisle.models.learning.adapter import Adapter
 from coldaisle.models.snapshot import Holder, Snapshot
@@ -21,7 +22,6 @@ from coldaisle.replay.saving.knowledge import Knowledge
 _REDRAW_S = 900.0
 # For what steady-state models leave out: bursts, ramps and chassis fans. Of the GPUs' saving.
 _MODEL_SD = 0.1
-_BUSY_OVER_IDLE = 1.2
 
 WHAT_IFS = {
     "the work may be slowed by 10% (max_slowdown = 0.1)": (1 / 1.1, 1.0),
@@ -50,7 +50,7 @@ class Window:
     def __init__(self, layout: Layout, first: Snapshot) -> None:
         self.layout, self.span_s = layout, 0.0
         self.times_s: list[float] = []
-        self._busy_w = _BUSY_OVER_IDLE * layout.gpu_idle_w
+        self._busy_w = BUSY_OVER_IDLE * layout.gpu_idle_w
         self._power_w: list[Floats] = []
         self._clock_mhz: list[Floats] = []
         self._tally, self._scratch = Tally(layout), Adapter(layout)

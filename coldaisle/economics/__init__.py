@@ -1,0 +1,1 @@
+"""What a hall's energy and work cost: from its readings, live or recorded, and in words."""
