@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from coldaisle.config.compute import AgentAccess, GpuType, Pool, ServerGroup
+from coldaisle.config.economics import Economics
 from coldaisle.config.facility import ALL_LEVERS, Budget, Building, CoolingUnit, Lever, Zone
 from coldaisle.config.http import HttpAccess
 from coldaisle.config.instances import ListedInstance
@@ -69,6 +70,7 @@ class Site(Section):
     """For every `metrics` URL."""
     bacnet: BacnetClient = BacnetClient()
     building: Building = Building()
+    economics: Economics = Economics()
     devices: dict[str, Device] = Field(default_factory=dict)
     zones: dict[str, Zone] = Field(default_factory=dict)
     units: dict[str, CoolingUnit] = Field(default_factory=dict)

@@ -13,6 +13,13 @@ from coldaisle.drivers.sim.tenants import GPU_TYPES, POOLS, ROUTER, SERVERS
 
 _ROW_SERVERS, _SERVER_KW, _UNIT_KW_PER_SERVER = 16, 8.0, 90 / 16
 _INLET_SENSORS = 3
+# Assumed. They price the results, and change neither the plant nor its control.
+_ECONOMICS = {
+    "capex_usd_per_gpu": 30_000,
+    "facility_usd_per_gpu_year": 2_500,
+    "price_usd_per_kwh": 0.08,
+    "carbon_kg_per_kwh": 0.4,
+}
 _Table = dict[str, Any]
 
 
@@ -113,6 +120,7 @@ def reference_site(gpus: int = 256, scenario: str = "day", ports: Ports | None =
                 "modbus": {"protocol": "modbus-tcp", "host": "127.0.0.1", "port": ports.modbus},
                 "bacnet": {"protocol": "bacnet", "address": f"127.0.0.1:{ports.bacnet}"},
             },
+            "economics": _ECONOMICS,
             "building": {"outside": points.thermometer(False)},
             "zones": zones,
             "units": units,
