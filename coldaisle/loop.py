@@ -81,9 +81,10 @@ class Loop:
             self.interlock.limit_w(screened, orders) < self.layout.budget_limit_w,
             self.interlock.cooling_limit_w(screened, orders),
         )
+        announced = self.controller.jobs.take(screened.time_s, orders)
         proposal, request, events = self.controller.step(screened, thermal, bounds, plan)
         proposal, tested = self.step_test.step(screened, thermal, proposal)
         approved = self.interlock.review(screened, proposal, orders)
         tested += self.step_test.watch(approved.events, bool(self.interlock.trips))
-        events = (*thermal.events, *events, *approved.events, *tested)
+        events = (*thermal.events, *announced, *events, *approved.events, *tested)
         return Decision(screened, thermal, proposal, approved, request, events)

@@ -107,12 +107,38 @@ class Limit:
 
 
 @dataclass(frozen=True)
+class Job:
+    """Work that is announced ahead of time, so that the hall is ready when it starts."""
+
+    name: str
+    gpus: int
+    start_s: float
+    """On the snapshots' clock, which is Unix time in a running gateway."""
+    duration_s: float
+    load: float = 1.0
+    """What each of its GPUs draws at top clock, as a share of full power."""
+    zone: str = ""
+    """Where it will run, if that is known."""
+    pool: str = ""
+    """With a pool, it is `requests_per_s` more for that pool to serve, and `load` is not used."""
+    requests_per_s: float = 0.0
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.duration_s
+
+
+@dataclass(frozen=True)
 class Orders:
     """An operator's input to one step."""
 
     clear_trips: tuple[str, ...] = ()
     """Trip names, or "*" for all."""
     limits: tuple[Limit, ...] = ()
+    announce: tuple[Job, ...] = ()
+    """Each replaces any job of the same name."""
+    withdraw: tuple[str, ...] = ()
+    """Job names. These go first."""
 
 
 @dataclass(frozen=True)
