@@ -84,6 +84,10 @@ class ServerGroup(Section):
     rest_max_power_w: NonNegative
     """The same at its worst, with fans at full speed."""
     zone: str | None = None
+    loop: str | None = None
+    """The coolant loop that feeds its cold plates: a zone whose `medium` is "liquid"."""
+    liquid_share: Annotated[float, Field(gt=0, le=1)] = 0.8
+    """With a `loop`, the share of its heat that the cold plates take. `zone` takes the rest."""
     budget: str | None = None
     priority: int = 0
     """When power is short, higher priorities are served first."""

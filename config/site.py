@@ -7,9 +7,10 @@ from pydantic import Field
 
 from coldaisle.config.compute import AgentAccess, GpuType, Pool, ServerGroup
 from coldaisle.config.economics import Economics
-from coldaisle.config.facility import ALL_LEVERS, Budget, Building, CoolingUnit, Lever, Zone
+from coldaisle.config.facility import ALL_LEVERS, Budget, Building, Lever
 from coldaisle.config.http import HttpAccess
 from coldaisle.config.instances import ListedInstance
+from coldaisle.config.liquid import AnyUnit, AnyZone
 from coldaisle.config.points import BacnetClient, Device
 from coldaisle.config.section import NonNegative, Positive, Section
 from coldaisle.config.steering import Router
@@ -72,8 +73,8 @@ class Site(Section):
     building: Building = Building()
     economics: Economics = Economics()
     devices: dict[str, Device] = Field(default_factory=dict)
-    zones: dict[str, Zone] = Field(default_factory=dict)
-    units: dict[str, CoolingUnit] = Field(default_factory=dict)
+    zones: dict[str, AnyZone] = Field(default_factory=dict)
+    units: dict[str, AnyUnit] = Field(default_factory=dict)
     budgets: dict[str, Budget] = Field(default_factory=dict)
     gpu_types: dict[str, GpuType] = Field(default_factory=dict)
     routers: dict[str, Router] = Field(default_factory=dict)
