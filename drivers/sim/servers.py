@@ -47,7 +47,8 @@ _GPU = columns(
     "server engine stopped",
 )
 _SERVER = columns(
-    "rest_w rest_max_w recirculation_k inlet_c fan margin_k opaque_pace power_w heat_w energy_j",
+    "rest_w rest_max_w recirculation_k inlet_c fan margin_k opaque_pace power_w heat_w energy_j "
+    "opaque_draw",
     # A job keeps its pace in its first server, the `leader`. Any other server leads itself.
     "zone budget in_job leader opaque_busy",
 )
@@ -98,6 +99,7 @@ def build_servers(layout: Layout) -> Table:
         rest_w=layout.server_rest_w,
         rest_max_w=layout.server_rest_max_w,
         inlet_c=ROOM_C,
+        opaque_draw=_OPAQUE_DRAW,
     )
 
 
@@ -114,9 +116,8 @@ def set_pace(gpus: Table, servers: Table, engines: Table) -> None:
         leakage = (kelvin / _LEAKAGE_AT_K) ** 2 * math.exp(3210 / _LEAKAGE_AT_K - 3210 / kelvin)
         factor = 1 + _LEAKAGE_SHARE * (leakage - 1)
         gpu.rest_w = min(gpu.idle_w * factor, gpu.cap_w)
-        full_w = (
-            gpu.max_w * factor * (engines[gpu.engine].power if gpu.engine >= 0 else _OPAQUE_DRAW)
-        )
+        draw = engines[gpu.engine].power if gpu.engine >= 0 else servers[gpu.server].opaque_draw
+        full_w = gpu.max_w * factor * draw
         gpu.prefill_clock, duty, gpu.prefill_w = _fit_cap(gpu, full_w)
         gpu.prefill_slow = 1 / (gpu.prefill_clock * duty)
         if gpu.engine < 0:
