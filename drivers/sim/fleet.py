@@ -123,12 +123,30 @@ class Fleet:
         if self._draining or self._loading:
             self._follow_switches()
 
+    @property
+    def requests(self) -> Table:
+        """Those in flight are on the lists of the engines and pools."""
+        return self._requests
+
+    @property
+    def lost(self) -> int:
+        """Requests since time 0 that have ended, and missed. One from before may hide a miss."""
+        ledger = self._ledger[0]
+        return int(ledger["requests"] - ledger["on_time"] - ledger["in_flight"])
+
+    def fork(self) -> "Fleet":
+        """A copy that can be served on without changing this one."""
+        twin = copy.copy(self)
+        for name in ("engines", "pools", "variant", "_requests", "_ledger", "_loading"):
+            setattr(twin, name, getattr(self, name).copy())
+        return twin
+
     def outcome(self) -> Served:
         """Requests in flight are judged on a copy, which runs on at the present pace.
 
         Whatever a client would not have waited for is a miss.
         """
-        rest = copy.deepcopy(self)
+        rest = self.fork()
         rest.expect(table(0, serving.ARRIVAL))
         rest.serve(self._now_s + serving.PATIENCE_S)
         ledger = rest._ledger[0]

@@ -18,6 +18,7 @@ from coldaisle.drivers.sim.load import Load
 from coldaisle.drivers.sim.machinery import Machinery
 from coldaisle.drivers.sim.scenarios import Stage, Usual, scenario_named
 from coldaisle.drivers.sim.sensors import Instruments
+from coldaisle.drivers.sim.variation import REFERENCE, Variation
 from coldaisle.drivers.traces import read_rates, read_trace, read_weather
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.safety.approved import Approved
@@ -91,6 +92,7 @@ class Hall:
         trace: Path | None = None,
         rates: Path | None = None,
         weather: Path | None = None,
+        variation: Variation = REFERENCE,
     ) -> None:
         self._scenario = scenario_named(scenario)
         hours = self._scenario.hours if hours is None else hours
@@ -98,10 +100,10 @@ class Hall:
             raise InputError(f"--hours: {hours} is not between one second and {_MAX_HOURS:,} hours")
         if seed < 0:
             raise InputError(f"--seed: {seed} is negative")
-        self.layout, self._seed = layout, seed
+        self.layout, self._seed, self._variation = layout, seed, variation
         self.duration_s = float(round(hours * 3600))
         self.time_s = 0.0
-        self._load = Load(
+        self.load = Load(
             layout,
             seed,
             self.duration_s,
@@ -109,6 +111,7 @@ class Hall:
             read_trace(trace) if trace else None,
             read_rates(rates) if rates else None,
             read_weather(weather) if weather else None,
+            variation.load,
         )
         self.machinery, self.cooling = self._build()
         self._caps = GpuPanel(layout, self.machinery)
@@ -190,7 +193,7 @@ class Hall:
             budget_power_w=room.budgets["power_w"][:-1].copy(),
             cooling_power_w=float((room.units["fan_w"] + room.units["chiller_w"]).sum()),
             outside_c=float(room.site["outside_c"][0]),
-            request_rate=float(self._load.rate(self.machinery.second // 60).sum()),
+            request_rate=float(self.load.rate(self.machinery.second // 60).sum()),
             stored_heat_j=self.machinery.stored_j(),
             rejected_heat_j=float(room.units["rejected_j"].sum() + room.site["vented_j"][0]),
         )
@@ -222,8 +225,10 @@ class Hall:
         )
 
     def _build(self) -> tuple[Machinery, CoolingPanel]:
-        machinery = Machinery(self.layout, self._load, self._seed, self._scenario.error)
+        machinery = Machinery(self.layout, self.load, self._seed, self._scenario.error)
         machinery.fixed_outside_c = self._scenario.outside_c
+        machinery.gpus["clock_saving"] = self._variation.clock_saving
+        machinery.room.units["hp_labs"] = self._variation.hp_labs_cop
         return machinery, CoolingPanel(self.layout, machinery)
 
     def _disturb(self) -> None:

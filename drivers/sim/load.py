@@ -101,6 +101,7 @@ class Load:
         trace: Trace | None = None,
         rates: Series | None = None,
         weather: Series | None = None,
+        intensity: float = 1.0,
     ) -> None:
         self._seed = seed
         length = math.ceil(duration_s / 60)
@@ -120,7 +121,7 @@ class Load:
         self._bin = minutes % (len(self._bounds) - 1)
 
         windows = np.convolve(shape, np.ones(_BUSIEST_MIN) / _BUSIEST_MIN, "valid")
-        self._shape = shape * _BUSIEST_SHARE / (windows.max() or 1.0)
+        self._shape = shape * intensity * _BUSIEST_SHARE / (windows.max() or 1.0)
         centred = int(windows.argmax()) + _BUSIEST_MIN // 2 - length // 2
         self._start = centred if length < _DAY_MIN else 0
         # Instances in no pool form one more, with the reference objective.

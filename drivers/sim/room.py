@@ -27,7 +27,7 @@ _UNLISTED_LOAD = 0.5
 _UNIT = columns(
     "rated_w airflow_m3_s supply_tau_s rated_cop setpoint_c fan_pct "
     "capacity_w supply_floor_c filter fan reset_c supply_c fan_w chiller_w energy_j rejected_j",
-    "zone on_return running",
+    "hp_labs zone on_return running",
     delayed_c=DEAD_TIME_S,
 )
 _ZONE = columns(
@@ -151,6 +151,9 @@ def _cool(unit: Row, zone: Row, site: Row, slot: int) -> None:
     removed_w = w_per_k * (zone.return_c - unit.supply_c)
 
     cop = unit.rated_cop * 1.03 ** (unit.supply_c - 18) * 0.98 ** (site.outside_c - 25)
+    if unit.hp_labs:
+        cop = 0.0068 * unit.supply_c**2 + 0.0008 * unit.supply_c + 0.458
+        cop *= 0.98 ** (site.outside_c - 25)
     unit.chiller_w = removed_w / cop
     unit.fan_w = _FAN_SHARE_OF_CAPACITY * unit.rated_w * unit.fan**3
     unit.energy_j += unit.chiller_w + unit.fan_w

@@ -35,7 +35,7 @@ ROOM_C = 22.0
 _GPU = columns(
     # What it is.
     "max_w idle_w min_clock throttle_c memory_limit_c fast_k_per_w slow_k_per_w sink_j_per_k "
-    "memory_offset_k fouling "
+    "memory_offset_k fouling clock_saving "
     # What it is told. Clocks are shares of the top clock.
     "cap_w ceiling "
     # How it runs in this second.
@@ -77,6 +77,7 @@ def build_gpus(layout: Layout, rng: np.random.Generator, error: float) -> Table:
         sink_j_per_k=rng.uniform(18, 43, layout.gpu_count) * error / slow,
         memory_offset_k=rng.uniform(5, 9, layout.gpu_count),
         fouling=1.0,
+        clock_saving=1.0,
         cap_w=layout.gpu_max_w,
         ceiling=1.0,
         thermal_ceiling=1.0,
@@ -150,16 +151,23 @@ def _protect(gpu: Row) -> None:
 
 
 @compiled
+def _varied(gpu: Row, draw: float) -> float:
+    return float(draw + (1 - gpu.clock_saving) * (1 - draw))
+
+
+@compiled
 def _fit_cap(gpu: Row, top_clock_w: float) -> tuple[float, float, float]:
     """The clock, duty cycle and mean draw of work that would take `top_clock_w` unhindered."""
     clock = min(gpu.ceiling, gpu.thermal_ceiling)
     if gpu.stopped:
         return clock, _STOPPED_DUTY, gpu.rest_w
-    watts = max(top_clock_w * _DRAW_AT_CLOCK[int(clock * 1000 + 0.5)], gpu.rest_w)
+    watts = max(top_clock_w * _varied(gpu, _DRAW_AT_CLOCK[int(clock * 1000 + 0.5)]), gpu.rest_w)
     if watts <= gpu.cap_w:
         return clock, 1.0, watts
-    clock = min(clock, _CLOCK_AT_DRAW[int(gpu.cap_w / top_clock_w * 1000)])
-    knee_w = top_clock_w * _KNEE_DRAW
+    draw = gpu.cap_w / top_clock_w
+    usual_draw = max(draw - (1 / gpu.clock_saving - 1) * (1 - draw), 0.0)
+    clock = min(clock, _CLOCK_AT_DRAW[int(usual_draw * 1000)])
+    knee_w = top_clock_w * _varied(gpu, _KNEE_DRAW)
     duty = 1.0 if gpu.cap_w >= knee_w else (gpu.cap_w - gpu.rest_w) / (knee_w - gpu.rest_w)
     return clock, max(duty, _STOPPED_DUTY), gpu.cap_w
 
