@@ -13,6 +13,7 @@ from coldaisle.config.instances import ListedInstance
 from coldaisle.config.liquid import AnyUnit, AnyZone
 from coldaisle.config.points import BacnetClient, Device
 from coldaisle.config.section import NonNegative, Positive, Section
+from coldaisle.config.standby import Standby
 from coldaisle.config.steering import Router
 
 
@@ -64,6 +65,7 @@ class Site(Section):
     limits: Limits = Limits()
     screening: Screening = Screening()
     journal: Journal = Journal()
+    standby: Standby | None = None
     agents: AgentAccess = AgentAccess()
     exporters: HttpAccess = HttpAccess()
     """For every server's `dcgm` URL."""

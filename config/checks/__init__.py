@@ -10,6 +10,7 @@ from coldaisle.config.checks.instances import instance_mistakes
 from coldaisle.config.checks.points import wiring_mistakes
 from coldaisle.config.checks.power import power_mistakes
 from coldaisle.config.checks.rules import Mistake, Mistakes
+from coldaisle.config.checks.standby import standby_mistakes
 from coldaisle.config.checks.steering import steering_mistakes
 from coldaisle.config.site import Site
 
@@ -27,6 +28,7 @@ def cross_check(site: Site) -> list[Mistake]:
         *compute_mistakes(site),
         *instance_mistakes(site),
         *steering_mistakes(site),
+        *standby_mistakes(site),
     ]
 
 
