@@ -65,10 +65,8 @@ class Layout:
         groups = [server.group for server in self.servers]
         self.server_zone = _indices(self.zones, (group.zone for group in groups))
         """The air that each server breathes."""
-        self.server_loop = _indices(self.zones, (getattr(group, "loop", None) for group in groups))
-        self.server_liquid_share = np.array(
-            [g.liquid_share if getattr(g, "loop", None) else 0.0 for g in groups]
-        )
+        self.server_loop = _indices(self.zones, (group.loop for group in groups))
+        self.server_liquid_share = np.array([g.liquid_share if g.loop else 0.0 for g in groups])
         """The share of each server's heat that goes to its loop. The rest goes to its air."""
         self.server_budget = _indices(self.budgets, (group.budget for group in groups))
         self.server_rest_w = np.array([group.rest_power_w for group in groups], float)

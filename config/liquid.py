@@ -31,6 +31,10 @@ class CoolantLoop(Section):
     """The supply stays this far above the dew point."""
     dew_point_max_c: AirCelsius
     """The highest dew point that the room can have. It stands in for a reading that is missing."""
+    dew_point_rise_k_per_h: Positive = 30.0
+    """The fastest that the dew point can rise."""
+    supply_lag_s: NonNegative = 120.0
+    """How far the supply can trail the dew point: sensor, poll, write and the loop's own lag."""
 
     setpoint_min_c: AirCelsius
     setpoint_max_c: AirCelsius
@@ -55,6 +59,11 @@ class CoolantLoop(Section):
     cooling_limit: Point | None = None
     """The heat that the loop can remove now, where the BMS signals it."""
     model: LoopModel = LoopModel()
+
+    @property
+    def dew_point_lead_k(self) -> float:
+        """How far the setpoint stays above the dew point, so that the supply keeps its margin."""
+        return self.dew_point_margin_k + self.dew_point_rise_k_per_h * self.supply_lag_s / 3600
 
     @property
     def fan_min_pct(self) -> float:

@@ -9,6 +9,7 @@ from coldaisle.config.bacnet import BacnetClient, BacnetDevice, BacnetPoint
 from coldaisle.config.http import HttpAccess, LabelName
 from coldaisle.config.modbus import ModbusDevice, ModbusPoint
 from coldaisle.config.point_base import BasePoint, Unit
+from coldaisle.config.redfish import RedfishDevice, RedfishPoint
 from coldaisle.config.section import Positive
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "Point",
     "PrometheusDevice",
     "QueryPoint",
+    "RedfishDevice",
+    "RedfishPoint",
     "Unit",
     "device_mistakes",
     "place_of",
@@ -47,22 +50,28 @@ class PrometheusDevice(HttpAccess):
 
 def _point_kind(point: Any) -> str:
     keys = point if isinstance(point, dict) else getattr(point, "__dict__", {})
+    if "resource" in keys or "field" in keys:
+        return "<redfish>"
     return "<bacnet>" if "object" in keys else "<query>" if "query" in keys else "<modbus>"
 
 
 Point = Annotated[
     Annotated[ModbusPoint, Tag("<modbus>")]
     | Annotated[BacnetPoint, Tag("<bacnet>")]
+    | Annotated[RedfishPoint, Tag("<redfish>")]
     | Annotated[QueryPoint, Tag("<query>")],
     Discriminator(_point_kind),
 ]
-Device = Annotated[ModbusDevice | BacnetDevice | PrometheusDevice, Field(discriminator="protocol")]
-FieldPoint = ModbusPoint | BacnetPoint
-FieldDevice = ModbusDevice | BacnetDevice
+Device = Annotated[
+    ModbusDevice | BacnetDevice | RedfishDevice | PrometheusDevice, Field(discriminator="protocol")
+]
+FieldPoint = ModbusPoint | BacnetPoint | RedfishPoint
+FieldDevice = ModbusDevice | BacnetDevice | RedfishDevice
 
 _POINT_FOR = {
     ModbusDevice: (ModbusPoint, "number or address"),
     BacnetDevice: (BacnetPoint, "object"),
+    RedfishDevice: (RedfishPoint, "resource and field"),
     PrometheusDevice: (QueryPoint, "query"),
 }
 
@@ -72,6 +81,8 @@ def place_of(point: FieldPoint, device: FieldDevice) -> str:
     if isinstance(point, ModbusPoint) and isinstance(device, ModbusDevice):
         table, address = point.place
         return f"{device.endpoint} unit {device.unit_id} {table} {address}"
+    if isinstance(point, RedfishPoint) and isinstance(device, RedfishDevice):
+        return f"{device.url_of(point)}#/{'/'.join(point.names)}"
     assert isinstance(point, BacnetPoint) and isinstance(device, BacnetDevice)
     return f"{device.address} {point.object}"
 
@@ -86,7 +97,7 @@ def point_mistakes(
     if not written:
         return []
     if isinstance(point, QueryPoint):
-        return ["a query cannot be written: use a Modbus or BACnet point"]
+        return ["a query cannot be written: use a Modbus, BACnet or Redfish point"]
     return list(_write_mistakes(point, step))
 
 
@@ -97,6 +108,10 @@ def _write_mistakes(point: FieldPoint, step: float | None) -> Iterator[str]:
         if point.bit is not None:
             yield "one bit of a register cannot be written without disturbing the others"
         is_switch = point.is_bit_table
+    elif isinstance(point, RedfishPoint):
+        if point.names[-1] == "Reading":
+            yield "a Reading is read-only: a control is written at its SetPoint"
+        is_switch = False
     else:
         if point.object_type.endswith("-input"):
             yield f"{point.object} is an input, which is read-only"
@@ -104,7 +119,7 @@ def _write_mistakes(point: FieldPoint, step: float | None) -> Iterator[str]:
     if point.true_values is not None:
         yield "true_values is for a flag that is read, not for a point that is written"
     if step is not None and is_switch:
-        yield "a setpoint or fan speed is a number, but this point is a switch"
+        yield "a setpoint or speed is a number, but this point is a switch"
     elif step is not None and point.is_whole and point.per_count > step * 1.001:
         yield (
             f"the point moves in steps of {point.per_count:.3g}, coarser than the unit's step of "

@@ -10,7 +10,7 @@ from coldaisle.drivers.sim.fleet import FOUND_WEIGHT
 from coldaisle.drivers.sim.machinery import Machinery
 from coldaisle.safety.approved import Approved
 
-_STATIC_SUPPLY_C = 18.0
+_STATIC_SUPPLY_C = {"air": 18.0, "liquid": 25.0}
 _MISSED_BEATS = 6
 _MAX_WEIGHT = 256
 
@@ -32,7 +32,9 @@ class CoolingPanel:
         self._fed_s = np.zeros(len(units))
         for row, unit in zip(self._units, units, strict=True):
             zone = site.zones[unit.zone]
-            supply_c = min(max(_STATIC_SUPPLY_C, zone.setpoint_min_c), zone.setpoint_max_c)
+            supply_c = min(
+                max(_STATIC_SUPPLY_C[unit.medium], zone.setpoint_min_c), zone.setpoint_max_c
+            )
             row["setpoint_c"] = supply_c if unit.controls == "supply" else zone.safe_setpoint_c
             row["fan_pct"] = zone.safe_fan_pct
         self._column = ["setpoint_c" if a.lever == "setpoint" else "fan_pct" for a in actuators]

@@ -42,8 +42,10 @@ class Truth:
     """For each server, as is `server_power_w`."""
     server_power_w: Floats
     supply_c: Floats
-    """For each zone, as is `return_c`."""
+    """For each zone, as are `return_c` and `flow_l_min`."""
     return_c: Floats
+    flow_l_min: Floats
+    dew_point_c: float
     budget_power_w: Floats
     cooling_power_w: float
     outside_c: float
@@ -78,6 +80,10 @@ class Totals:
     pools: dict[str, PoolTotals]
     opaque_speed: float
     """The work that GPUs with no instance did, over what they would have done at full speed."""
+    gpus_shut_down: int
+    """GPUs that stopped themselves for heat, however briefly."""
+    under_dew_floor_s: float
+    """Seconds in which any CDU's supply was under the dew point plus its loop's margin."""
 
 
 class Hall:
@@ -190,6 +196,8 @@ class Hall:
             server_power_w=servers["power_w"].copy(),
             supply_c=room.zones["supply_c"][:-1].copy(),
             return_c=room.zones["return_c"][:-1].copy(),
+            flow_l_min=room.zones["flow_l_min"][:-1].copy(),
+            dew_point_c=float(room.site["dew_point_c"][0]),
             budget_power_w=room.budgets["power_w"][:-1].copy(),
             cooling_power_w=float((room.units["fan_w"] + room.units["chiller_w"]).sum()),
             outside_c=float(room.site["outside_c"][0]),
@@ -222,6 +230,8 @@ class Hall:
             over_inlet_s=float(site["over_inlet_s"]),
             pools=dict(zip(self.layout.pools, served.pools, strict=False)),
             opaque_speed=float(gpus["opaque_done_s"].sum()) / asked_s if asked_s else 1.0,
+            gpus_shut_down=int(gpus["has_stopped"].sum()),
+            under_dew_floor_s=float(site["under_dew_floor_s"]),
         )
 
     def _build(self) -> tuple[Machinery, CoolingPanel]:

@@ -32,12 +32,13 @@ class Machinery:
             self.tick()
         room.site["haste"] = 1.0
         for rows, totals in (
-            (self.gpus, "energy_j throttle_s peak_c opaque_asked_s opaque_done_s"),
+            (self.gpus, "energy_j throttle_s peak_c opaque_asked_s opaque_done_s has_stopped"),
             (self.servers, "energy_j"),
             (room.units, "energy_j rejected_j"),
             (room.zones, "heat_j"),
             (room.budgets, "energy_j"),
             (room.site, "peak_row_w over_budget_s peak_inlet_c over_inlet_s other_j vented_j"),
+            (room.site, "under_dew_floor_s"),
         ):
             rows[totals.split()] = 0
 
@@ -51,7 +52,7 @@ class Machinery:
         self.room.step(self.servers, self.second)
 
     def stored_j(self) -> float:
-        """The heat in the GPUs' sinks and the room, above 0 °C."""
+        """The heat in the GPUs' sinks, the room and the coolant, above 0 °C."""
         zones = self.room.zones
         sinks_j = self.gpus["sink_c"] @ self.gpus["sink_j_per_k"]
         return float(sinks_j + zones["return_c"] @ zones["mass_j_per_k"])

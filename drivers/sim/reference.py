@@ -3,11 +3,12 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from coldaisle.config.errors import InputError
 from coldaisle.config.names import MAX_SERVERS
 from coldaisle.config.site import Site
+from coldaisle.drivers.sim.liquid_racks import on_coolant
+from coldaisle.drivers.sim.points import Points, Table
 from coldaisle.drivers.sim.scenarios import Scenario, scenario_named
 from coldaisle.drivers.sim.tenants import GPU_TYPES, POOLS, ROUTER, SERVERS
 
@@ -20,7 +21,6 @@ _ECONOMICS = {
     "price_usd_per_kwh": 0.08,
     "carbon_kg_per_kwh": 0.4,
 }
-_Table = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -32,47 +32,12 @@ class Ports:
     http: int = 9835
 
 
-class _Points:
-    """Numbers the points of one Modbus device and one BACnet device as they are asked for."""
-
-    def __init__(self) -> None:
-        self._used: dict[str, int] = {}
-
-    def modbus(self, table: str, type: str = "int16", **rest: Any) -> _Table:
-        address = self._take(table, 2 if type.endswith("32") else 1)
-        return {"device": "modbus", "table": table, "address": address, "type": type, **rest}
-
-    def bacnet(self, kind: str, **rest: Any) -> _Table:
-        return {"device": "bacnet", "object": f"{kind},{self._take(kind, 1) + 1}", **rest}
-
-    def thermometer(self, on_modbus: bool) -> _Table:
-        if on_modbus:
-            return self.modbus("input", scale=0.1, sentinels=[-32768])
-        return self.bacnet("analog-input")
-
-    def meter(self, on_modbus: bool) -> _Table:
-        if on_modbus:
-            return self.modbus("input", "float32", unit="kW")
-        return self.bacnet("analog-input", unit="kW")
-
-    def flag(self, on_modbus: bool) -> _Table:
-        return self.modbus("discrete") if on_modbus else self.bacnet("binary-input")
-
-    def command(self, on_modbus: bool, **modbus: Any) -> _Table:
-        return self.modbus("holding", **modbus) if on_modbus else self.bacnet("analog-value")
-
-    def _take(self, kind: str, width: int) -> int:
-        first = self._used.get(kind, 0)
-        self._used[kind] = first + width
-        return first
-
-
 def reference_site(gpus: int = 256, scenario: str = "day", ports: Ports | None = None) -> Site:
     """Rows of up to 16 servers, each with its own zone, power budget and air handlers.
 
     `gpus` is the size that the budgets are made for, before a scenario crowds the rows.
     """
-    plan, ports, points = scenario_named(scenario), ports or Ports(), _Points()
+    plan, ports, points = scenario_named(scenario), ports or Ports(), Points()
     least = 8 * round(1 / min(share for _, share in plan.tenants))
     most = 8 * int(MAX_SERVERS / plan.crowding)
     if gpus % 8 or not least <= gpus <= most:
@@ -83,7 +48,7 @@ def reference_site(gpus: int = 256, scenario: str = "day", ports: Ports | None =
     url, digits = f"http://127.0.0.1:{ports.http}/{{name}}", max(len(str(count)), 2)
     tenants = _deal(dict(plan.tenants), count)
     zones, budgets, servers, placed = {}, {}, [], 0
-    units: _Table = {}
+    units: Table = {}
     for row in range(rows):
         slots = (row + 1) * budgeted // rows
         size = slots * count // budgeted - placed
@@ -112,25 +77,24 @@ def reference_site(gpus: int = 256, scenario: str = "day", ports: Ports | None =
                 }
             )
             placed += number
-    return Site.model_validate(
-        {
-            "name": "reference-hall",
-            "control": {"period_s": 2.0 if plan.sudden else 5.0},
-            "devices": {
-                "modbus": {"protocol": "modbus-tcp", "host": "127.0.0.1", "port": ports.modbus},
-                "bacnet": {"protocol": "bacnet", "address": f"127.0.0.1:{ports.bacnet}"},
-            },
-            "economics": _ECONOMICS,
-            "building": {"outside": points.thermometer(False)},
-            "zones": zones,
-            "units": units,
-            "budgets": budgets,
-            "gpu_types": {group["gpu_type"]: GPU_TYPES[group["gpu_type"]] for group in servers},
-            "routers": {ROUTER: {}},
-            "pools": {name: POOLS[name] for name, _ in plan.tenants if name in POOLS},
-            "servers": servers,
-        }
-    )
+    site = {
+        "name": "reference-hall",
+        "control": {"period_s": 2.0 if plan.sudden else 5.0},
+        "devices": {
+            "modbus": {"protocol": "modbus-tcp", "host": "127.0.0.1", "port": ports.modbus},
+            "bacnet": {"protocol": "bacnet", "address": f"127.0.0.1:{ports.bacnet}"},
+        },
+        "economics": _ECONOMICS,
+        "building": {"outside": points.thermometer(False)},
+        "zones": zones,
+        "units": units,
+        "budgets": budgets,
+        "gpu_types": {group["gpu_type"]: GPU_TYPES[group["gpu_type"]] for group in servers},
+        "routers": {ROUTER: {}},
+        "pools": {name: POOLS[name] for name, _ in plan.tenants if name in POOLS},
+        "servers": servers,
+    }
+    return Site.model_validate(on_coolant(site, points, ports.http) if plan.liquid else site)
 
 
 def _deal(shares: dict[str, float], count: int) -> list[str]:
@@ -139,7 +103,7 @@ def _deal(shares: dict[str, float], count: int) -> list[str]:
     return [name for _, name in sorted(turns)[:count]]
 
 
-def _zone(plan: Scenario, points: _Points, on_modbus: bool) -> _Table:
+def _zone(plan: Scenario, points: Points, on_modbus: bool) -> Table:
     zone = {
         "setpoint_max_c": 27,
         "safe_setpoint_c": 18,
@@ -161,14 +125,11 @@ def _zone(plan: Scenario, points: _Points, on_modbus: bool) -> _Table:
     return zone
 
 
-def _unit(plan: Scenario, points: _Points, index: int) -> _Table:
+def _unit(plan: Scenario, points: Points, index: int) -> Table:
     on_modbus = index % 2 == 0
-    unit: _Table = {
+    unit: Table = {
         "fan": points.command(on_modbus),
-        "heartbeat": {
-            "point": points.command(on_modbus, type="uint16"),
-            "armed": points.flag(on_modbus),
-        },
+        "heartbeat": points.heartbeat(on_modbus),
         "supply_air": points.thermometer(on_modbus),
         "return_air": points.thermometer(on_modbus),
         "power": points.meter(on_modbus),

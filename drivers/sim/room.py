@@ -2,6 +2,8 @@
 
 C d(return)/dt = heat of servers and fans - Σ ṁ c_p (return - supply), within each unit's capacity
 inlet = supply + recirculation by position + the share of air not supplied × its temperature rise
+
+Coolant loops and CDUs are rows of the same tables, which `coolant` moves on.
 """
 
 import numpy as np
@@ -10,6 +12,7 @@ from coldaisle.config.arrays import group_sum
 from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.compiled import Row, Table, columns, compiled, table
+from coldaisle.drivers.sim.coolant import circulate, fill_loops
 from coldaisle.drivers.sim.servers import ROOM_C
 
 AIR_J_PER_M3_K = 1206.0
@@ -21,23 +24,27 @@ DEAD_TIME_S = 30
 _FAN_SHARE_OF_CAPACITY = 0.05 * 128 / 180
 """5% of a reference row's nameplate, over the capacity that cools it."""
 _RETURN_GAIN, _RETURN_RESET_S, _COLDEST_SUPPLY_C = 1.5, 600.0, 12.0
+DEW_POINT_C = 9.0
 _UNLISTED_LOAD = 0.5
 """The heat in a zone that lists no servers, as a share of its cooling capacity."""
 
 _UNIT = columns(
     "rated_w airflow_m3_s supply_tau_s rated_cop setpoint_c fan_pct "
-    "capacity_w supply_floor_c filter fan reset_c supply_c fan_w chiller_w energy_j rejected_j",
-    "hp_labs zone on_return running",
+    "capacity_w supply_floor_c filter fan reset_c supply_c fan_w chiller_w energy_j rejected_j "
+    # A CDU's pump is its fan.
+    "rated_l_min flow_l_min",
+    "hp_labs zone on_return running liquid seized",
     delayed_c=DEAD_TIME_S,
 )
 _ZONE = columns(
     "mass_j_per_k inlet_max_c unlisted_w it_w heat_w removed_w airflow_m3_s supply_c return_c "
-    "starved_k heat_j",
-    "cooled",
+    "starved_k heat_j rated_l_min flow_l_min dew_margin_k",
+    "cooled liquid",
 )
 _BUDGET = columns("rated_w limit_w other_w power_w energy_j", "parent is_row")
 _SITE = columns(
-    "outside_c haste peak_row_w over_budget_s peak_inlet_c over_inlet_s other_j vented_j"
+    "outside_c haste peak_row_w over_budget_s peak_inlet_c over_inlet_s other_j vented_j "
+    "dew_point_c under_dew_floor_s"
 )
 
 
@@ -55,7 +62,12 @@ class Room:
             zone=layout.unit_zone,
             rated_w=rated_w,
             capacity_w=rated_w,
-            airflow_m3_s=[u.airflow_m3_s or u.capacity_kw * 1e3 * _SERVER_M3_PER_J for u in units],
+            airflow_m3_s=[
+                (u.airflow_m3_s or u.capacity_kw * 1e3 * _SERVER_M3_PER_J)
+                if u.medium == "air"
+                else 0
+                for u in units
+            ],
             supply_tau_s=rng.uniform(120, 240, len(units)) * error,
             rated_cop=4.0 * (2 - error),
             on_return=[unit.controls == "return" for unit in units],
@@ -67,7 +79,7 @@ class Room:
             delayed_c=18.0,
         )
         airflow = group_sum(self.units["airflow_m3_s"], layout.unit_zone, count + 1)
-        empty = ~np.isin(np.arange(count + 1), layout.server_zone)
+        empty = ~np.isin(np.arange(count + 1), (layout.server_zone, layout.server_loop))
         limits_c = [envelope_of(zone).inlet_max_c for zone in layout.site.zones.values()]
         self.zones = table(
             count + 1,
@@ -91,10 +103,14 @@ class Room:
         )
         self.budgets["rated_w"] = self.budgets["limit_w"]
         self.budgets["is_row"][layout.server_budget] = 1
-        self.site = table(1, _SITE, haste=1.0)
+        self.site = table(1, _SITE, haste=1.0, dew_point_c=DEW_POINT_C)
+        self._has_loops = bool(layout.zone_is_liquid.any())
+        fill_loops(layout, self.units, self.zones, error)
 
     def step(self, servers: Table, second: int) -> None:
         _air(self.units, self.zones, servers, self.site, second % DEAD_TIME_S)
+        if self._has_loops:
+            circulate(self.units, self.zones, servers, self.site)
         _meter(self.budgets, servers, self.site)
 
 
@@ -106,11 +122,14 @@ def _air(units: Table, zones: Table, servers: Table, sites: Table, slot: int) ->
         zone.removed_w = zone.airflow_m3_s = 0.0
         site.other_j += zone.unlisted_w
     for server in servers:
-        zones[server.zone].it_w += server.power_w
-        zones[server.zone].heat_w += server.heat_w
+        zones[server.zone].it_w += server.power_w * (1 - server.liquid_share)
+        zones[server.zone].heat_w += server.heat_w * (1 - server.liquid_share)
     for unit in units:
-        _cool(unit, zones[unit.zone], site, slot)
+        if not unit.liquid:
+            _cool(unit, zones[unit.zone], site, slot)
     for zone in zones:
+        if zone.liquid:
+            continue
         zone.heat_j += zone.heat_w
         if not zone.cooled:
             site.vented_j += zone.heat_w

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import numpy as np
 from coldaisle.config.arrays import Floats, group_sum
 from coldaisle.config.errors import InputError
 from coldaisle.drivers.sim.machinery import Machinery
+from coldaisle.drivers.sim.room import DEW_POINT_C
 
 _FAILURE_RUN_S = 7200.0
 
@@ -64,6 +66,7 @@ class Scenario:
     inlet_limits_c: tuple[float, float] | None = None
     """The aim and the trip, where the envelope allows more than class A1."""
     return_air: bool = False
+    liquid: bool = False
     signalled_budgets: bool = False
     crowding: float = 1.0
     """The ratio of servers to those that the budgets were made for."""
@@ -136,7 +139,29 @@ def _change_model(stage: Stage, time_s: float) -> None:
         stage.machinery.fleet.engines["decode_scale"] = _DRIFT_ERROR * 0.85
 
 
+def _stop_pump(stage: Stage, time_s: float) -> None:
+    """One CDU's duty pump seizes at the busiest time, and its standby is slow to start."""
+    units = stage.machinery.room.units
+    cdus = np.flatnonzero(units["liquid"])
+    start_s, _ = stage.failure(1 / 2, _CHANGEOVER_S)
+    if len(cdus):
+        seized = start_s <= time_s < start_s + _CHANGEOVER_S
+        units["seized"][cdus[int(stage.luck * len(cdus))]] = seized
+
+
+def _humid_spell(stage: Stage, time_s: float) -> None:
+    """The dew point climbs from an eighth of the run, and falls back from three quarters."""
+    start_s, end_s = stage.duration_s / 8, stage.duration_s * 3 / 4
+    ramps = (min(max((time_s - from_s) / _HUMID_RAMP_S, 0), 1) for from_s in (start_s, end_s))
+    rise_k = (_HUMID_DEW_POINT_C - DEW_POINT_C) * operator.sub(*ramps)
+    stage.machinery.room.site["dew_point_c"] = DEW_POINT_C + rise_k
+
+
 _DRIFT_ERROR = 1.3
+_CHANGEOVER_S = 100
+"""A Vertiv XDU1350 takes this long to raise its low-flow alarm."""
+_HUMID_DEW_POINT_C, _HUMID_RAMP_S = 24.0, 1800.0
+"""The top of ASHRAE classes A3 and A4."""
 
 SCENARIOS = {
     "day": Scenario(hours=24.0),
@@ -158,6 +183,7 @@ SCENARIOS = {
         model_times=(1.0, 0.5), tenants=(("chat", 0.5), ("assist", 0.25), ("training", 0.25))
     ),
     "disaggregated": Scenario(tenants=(("prefill", 9 / 16), ("decode", 7 / 16))),
+    "liquid": Scenario(disturbances=(_stop_pump, _humid_spell), sudden=True, liquid=True),
 }
 
 

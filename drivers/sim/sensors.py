@@ -24,11 +24,10 @@ from coldaisle.models.snapshot import (
 )
 
 THERMOMETERS = (Role.INLET, Role.DEW_POINT, Role.SUPPLY, Role.RETURN, Role.OUTSIDE)
-METERS = (Role.UNIT_POWER, Role.BUDGET_POWER, Role.COOLING_POWER)
+METERS = (Role.UNIT_POWER, Role.BUDGET_POWER, Role.COOLING_POWER, Role.FLOW)
 _ALWAYS_YES = (Role.ENABLE, Role.ONLINE, Role.HEARTBEAT_ARMED)
 _GPU_NOISE_K, _GPU_POWER_NOISE = 0.3, 0.01
 _AIR_NOISE_K, _METER_NOISE, _PROBE_TAU_S = 0.1, 0.005, 10.0
-_DEW_POINT_C = 9.0
 
 
 def in_roles(layout: Layout, roles: tuple[Role, ...]) -> Bools:
@@ -47,7 +46,6 @@ class Instruments:
         returns, units = layout.sensors_with(Role.RETURN)
         self._resolution[returns[machinery.room.units["on_return"][units] > 0]] = 1.0
         self._fixed = in_roles(layout, _ALWAYS_YES).astype(float)
-        self._fixed[layout.sensors_with(Role.DEW_POINT)[0]] = _DEW_POINT_C
         self._inlet_server = _inlet_servers(layout, machinery.servers["recirculation_k"])
         self._probes, self._probed_s = self._true_points(), 0.0
         engines = machinery.fleet.engines
@@ -116,6 +114,7 @@ class Instruments:
     def _true_points(self) -> Floats:
         room, layout = self._machinery.room, self._layout
         units, value = room.units, self._fixed.copy()
+        value[layout.sensors_with(Role.DEW_POINT)[0]] = room.site["dew_point_c"]
         central = layout.sensors_with(Role.COOLING_POWER)[0]
         if len(central):
             value[central] = units["chiller_w"].sum() / len(central)
@@ -123,6 +122,7 @@ class Instruments:
             (Role.SUPPLY, units["supply_c"]),
             (Role.RETURN, room.zones["return_c"][layout.unit_zone]),
             (Role.UNIT_POWER, units["fan_w"] + (0 if len(central) else units["chiller_w"])),
+            (Role.FLOW, units["flow_l_min"]),
             (Role.RUNNING, units["running"]),
             (Role.BUDGET_POWER, room.budgets["power_w"]),
             (Role.BUDGET_LIMIT, room.budgets["limit_w"]),

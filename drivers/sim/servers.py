@@ -2,6 +2,7 @@
 
 core = sink + R_fast P                     C d(sink)/dt = P - (sink - inlet) / R_slow
 P = draw of the work × share for the clock × leakage factor, and never above the cap
+Under a cold plate the sink is the plate, and its inlet the coolant.
 """
 
 import math
@@ -29,6 +30,8 @@ _STOPPED_DUTY = 1e-6
 _MEMORY_DECODE_K, _MEMORY_TAU_S = 3.0, 10.0
 _FAN_BASE_SPEED, _FAN_RELIEF_K, _FAN_TAU_S = 0.5, 6.0, 10.0
 _FAN_BASE_INLET_C, _FAN_FULL_INLET_C, _FAN_MARGIN_K = 23.0, 40.0, 12.0
+_PLATE_FAST, _PLATE_SLOW, _PLATE_J_PER_K = 0.017 / 0.025, 0.018 / 0.038, 500.0
+"""A cold plate's resistances over a heat sink's: 0.035 K/W in all, with the same spread."""
 ROOM_C = 22.0
 """The air of a server that no cooling unit of the site serves."""
 
@@ -44,13 +47,13 @@ _GPU = columns(
     # What came of it.
     "power_w clock busy sink_c core_c memory_c memory_rise_k margin_k throttling "
     "energy_j throttle_s peak_c opaque_asked_s opaque_done_s",
-    "server engine stopped",
+    "server engine stopped has_stopped",
 )
 _SERVER = columns(
     "rest_w rest_max_w recirculation_k inlet_c fan margin_k opaque_pace power_w heat_w energy_j "
-    "opaque_draw",
+    "opaque_draw liquid_share coolant_c plate_conductance",
     # A job keeps its pace in its first server, the `leader`. Any other server leads itself.
-    "zone budget in_job leader opaque_busy",
+    "zone loop budget in_job leader opaque_busy",
 )
 
 
@@ -62,6 +65,8 @@ def build_gpus(layout: Layout, rng: np.random.Generator, error: float) -> Table:
 
     size = error * _H100_W / layout.gpu_max_w
     fast, slow = draw(0.020, 0.030) * size, draw(0.027, 0.049) * size
+    sink_j_per_k = rng.uniform(18, 43, layout.gpu_count) * error / slow
+    plated = layout.server_loop[layout.gpu_server] >= 0
     return table(
         layout.gpu_count,
         _GPU,
@@ -72,9 +77,9 @@ def build_gpus(layout: Layout, rng: np.random.Generator, error: float) -> Table:
         min_clock=layout.gpu_min_mhz / layout.gpu_max_mhz,
         throttle_c=layout.gpu_throttle_c,
         memory_limit_c=layout.gpu_memory_limit_c,
-        fast_k_per_w=fast,
-        slow_k_per_w=slow,
-        sink_j_per_k=rng.uniform(18, 43, layout.gpu_count) * error / slow,
+        fast_k_per_w=np.where(plated, fast * _PLATE_FAST, fast),
+        slow_k_per_w=np.where(plated, slow * _PLATE_SLOW, slow),
+        sink_j_per_k=np.where(plated, _PLATE_J_PER_K * layout.gpu_max_w / _H100_W, sink_j_per_k),
         memory_offset_k=rng.uniform(5, 9, layout.gpu_count),
         fouling=1.0,
         clock_saving=1.0,
@@ -96,6 +101,10 @@ def build_servers(layout: Layout) -> Table:
         in_job=[bool(job) for job in jobs],
         leader=[leaders.setdefault(job, s) if job else s for s, job in enumerate(jobs)],
         zone=layout.server_zone,
+        loop=layout.server_loop,
+        liquid_share=layout.server_liquid_share,
+        coolant_c=ROOM_C,
+        plate_conductance=1.0,
         budget=layout.server_budget,
         rest_w=layout.server_rest_w,
         rest_max_w=layout.server_rest_max_w,
@@ -147,6 +156,7 @@ def _protect(gpu: Row) -> None:
         if gpu.thermal_ceiling >= gpu.ceiling:
             gpu.thermal_ceiling = 1.0
     gpu.stopped = over_k >= (_HALVE_OVER_K if gpu.stopped else _STOP_OVER_K)
+    gpu.has_stopped |= gpu.stopped
     gpu.throttling = over_k >= 0 or gpu.thermal_ceiling < gpu.ceiling
 
 
@@ -198,9 +208,8 @@ def heat(gpus: Table, servers: Table, engines: Table) -> None:
         if gpu.busy == 0:
             gpu.clock = gpu.min_clock
 
-        slow_k_per_w = gpu.slow_k_per_w - server.fan * _FAN_RELIEF_K / gpu.max_w
-        to_air_w = (gpu.sink_c - server.inlet_c) / (slow_k_per_w * gpu.fouling)
-        gpu.sink_c += (gpu.power_w - to_air_w) / gpu.sink_j_per_k
+        shed_w = _shed_w(gpu, server)
+        gpu.sink_c += (gpu.power_w - shed_w) / gpu.sink_j_per_k
         gpu.core_c = gpu.sink_c + gpu.fast_k_per_w * gpu.fouling * gpu.power_w
         gpu.memory_rise_k += (_MEMORY_DECODE_K * decode_s - gpu.memory_rise_k) / _MEMORY_TAU_S
         gpu.memory_c = gpu.core_c + gpu.memory_offset_k + gpu.memory_rise_k
@@ -209,10 +218,21 @@ def heat(gpus: Table, servers: Table, engines: Table) -> None:
         gpu.energy_j += gpu.power_w
         gpu.throttle_s += gpu.throttling
         gpu.peak_c = max(gpu.peak_c, gpu.core_c)
-        server.margin_k = min(server.margin_k, gpu.margin_k)
+        if server.loop < 0:
+            server.margin_k = min(server.margin_k, gpu.margin_k)
         server.power_w += gpu.power_w
         server.energy_j += gpu.power_w
-        server.heat_w += to_air_w
+        server.heat_w += shed_w
+
+
+@compiled
+def _shed_w(gpu: Row, server: Row) -> float:
+    """From the sink into the coolant or the air."""
+    if server.loop >= 0:
+        drop_k = gpu.sink_c - server.coolant_c
+        return float(drop_k * server.plate_conductance / (gpu.slow_k_per_w * gpu.fouling))
+    slow_k_per_w = gpu.slow_k_per_w - server.fan * _FAN_RELIEF_K / gpu.max_w
+    return float((gpu.sink_c - server.inlet_c) / (slow_k_per_w * gpu.fouling))
 
 
 @compiled

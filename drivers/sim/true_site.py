@@ -27,6 +27,10 @@ def true_site(gpus: int = 256, scenario: str = "drift", seed: int = 0) -> Site:
         }
     for z, name in enumerate(layout.zones):
         units = machinery.room.units[layout.unit_zone == z]
+        if layout.zone_is_liquid[z]:
+            lag_s, cop = units["supply_tau_s"].mean(), units["rated_cop"].mean()
+            tables["zones"][name]["model"] = {"cop": cop, "supply_tau_s": lag_s}
+            continue
         air_w_per_k = units["airflow_m3_s"].sum() * AIR_J_PER_M3_K
         tables["zones"][name]["model"] = {
             "cop": units["rated_cop"].mean(),

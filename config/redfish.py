@@ -1,0 +1,59 @@
+"""Redfish services, and the properties of their resources."""
+
+import re
+from typing import Annotated, Literal
+from urllib.parse import urljoin, urlsplit
+
+from pydantic import Field, field_validator
+
+from coldaisle.config.http import HttpAccess
+from coldaisle.config.point_base import BasePoint, PolledDevice
+from coldaisle.config.section import Positive
+
+_PATH = r"[\w~%@:-][\w.~%@:-]*(/[\w~%@:-][\w.~%@:-]*)*"
+
+
+class RedfishPoint(BasePoint):
+    resource: Annotated[str, Field(max_length=500)]
+    """A path from the device's `url`, or from its host if it starts with a slash."""
+    field: Annotated[str, Field(max_length=500)]
+    """The property's place in the resource, such as "SupplyTemperatureCelsius/Reading"."""
+    true_states: tuple[str, ...] = ("Warning", "Critical", "Enabled")
+    """For a flag: the words that mean yes. A word in neither list is no reading."""
+    false_states: tuple[str, ...] = ("OK", "Disabled", "StandbyOffline", "StandbySpare")
+    control_modes: tuple[str, ...] = ("Automatic", "Override")
+    """For a setting: the values of its `ControlMode` in which the unit follows it."""
+
+    @field_validator("resource", "field")
+    @classmethod
+    def _is_path(cls, path: str) -> str:
+        if not re.fullmatch(f"/?{_PATH}/?", path):
+            raise ValueError(f"should be names with a / between them, not {path!r}")
+        return path.rstrip("/")
+
+    @property
+    def names(self) -> list[str]:
+        return self.field.strip("/").split("/")
+
+    @property
+    def is_whole(self) -> bool:
+        return False
+
+
+class RedfishDevice(PolledDevice, HttpAccess):
+    protocol: Literal["redfish"]
+    url: str
+    """Such as "https://cdu-1.example/redfish/v1/ThermalEquipment/CDUs/1"."""
+    timeout_s: Positive = 5.0
+
+    @field_validator("url")
+    @classmethod
+    def _holds_no_secret(cls, url: str) -> str:
+        if "@" in urlsplit(url).netloc:
+            raise ValueError("is logged and recorded: put user:password in basic_auth_file")
+        return url
+
+    def url_of(self, point: RedfishPoint) -> str:
+        if point.resource.startswith("/"):
+            return urljoin(self.url, point.resource)
+        return f"{self.url.rstrip('/')}/{point.resource}"
