@@ -45,15 +45,18 @@ def agent(
 
     import asyncio
 
-    from coldaisle.drivers.agents import service
+    from coldaisle.drivers.agents.service import agent_service
     from coldaisle.drivers.agents.tls import server_tls
     from coldaisle.logs import configure_logging
     from coldaisle.notify import notify
 
+    async def work() -> None:
+        async with agent_service(backend, state_dir, guard_k) as service:
+            if release:
+                await service.release(force)
+            else:
+                tls = server_tls(host, ca_file, cert_file, key_file)
+                await service.serve(active, (host, port), tls, notify)
+
     configure_logging(json_logs)
-    if release:
-        asyncio.run(service.release(backend, state_dir, force))
-        return
-    tls = server_tls(host, ca_file, cert_file, key_file)
-    writes_to = state_dir if active else None
-    asyncio.run(service.serve(backend, writes_to, guard_k, (host, port), tls, notify))
+    asyncio.run(work())

@@ -37,7 +37,7 @@ def keeper(
 
     from coldaisle.config.steering import socket_address
     from coldaisle.drivers.agents.tls import server_tls
-    from coldaisle.drivers.routing import service
+    from coldaisle.drivers.routing.service import keeper_service
     from coldaisle.logs import configure_logging
     from coldaisle.notify import notify
 
@@ -49,8 +49,9 @@ def keeper(
         raise InputError(f"--socket: {error}") from None
     host, port = parse_listen(listen)
     configure_logging(json_logs)
+    service = keeper_service(socket, state_dir)
     if release:
-        asyncio.run(service.release(socket, state_dir, force))
+        asyncio.run(service.release(force))
     else:
         tls = server_tls(host, ca_file, cert_file, key_file)
-        asyncio.run(service.serve(socket, state_dir if active else None, (host, port), tls, notify))
+        asyncio.run(service.serve(active, (host, port), tls, notify))
