@@ -108,9 +108,9 @@ class HttpClient:
 
     def _authorization(self) -> dict[str, str]:
         if self._access.token_file:
-            return {"Authorization": f"Bearer {_secret(self._access.token_file)}"}
+            return {"Authorization": f"Bearer {read_secret(self._access.token_file)}"}
         if self._access.basic_auth_file:
-            pair = _secret(self._access.basic_auth_file).encode()
+            pair = read_secret(self._access.basic_auth_file).encode()
             return {"Authorization": f"Basic {base64.b64encode(pair).decode()}"}
         return {}
 
@@ -121,7 +121,7 @@ def status_error(status: int) -> ScrapeError:
     return kind(f"HTTP {status}: {hint}" if hint else f"HTTP {status}")
 
 
-def _secret(path: Path) -> str:
+def read_secret(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             secret = file.read(_MAX_SECRET_BYTES).strip()

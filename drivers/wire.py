@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
 from dataclasses import dataclass
 
 # Units that do not answer get at most one part in four of a shared line's time.
 _REST_PER_WASTED_S = 3.0
+
+Fence = Callable[[], bool]
+"""Whether a write may still go out. It is asked after every wait, as the bytes are sent."""
 
 
 class WireError(Exception):

@@ -13,11 +13,13 @@ import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from coldaisle.config.errors import RunError
 
 Entry = dict[str, Any]
+
+DEPOSED = "this gateway no longer leads"
 
 _FORMAT = "coldaisle-record"
 _VERSION = 1
@@ -25,11 +27,22 @@ _RESERVE_BYTES = 32 * 1024
 _MAX_BYTES = 256 * 1024 * 1024
 
 
+class Mirror(Protocol):
+    """The record's copy for a standby gateway, and with it the right to write to the equipment."""
+
+    def store(self, entries: Mapping[str, Entry]) -> None:
+        """Durable on return. Raises OSError."""
+
+    def leads(self) -> bool:
+        """Does no I/O."""
+
+
 class Record:
     """Held by one process at a time. Its methods block on the disk, and are safe across threads."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.mirror: Mirror | None = None
         self._draft = path.with_name(path.name + ".draft")
         self._kept = path.with_name(path.name + ".kept")
         self._changing = threading.Lock()
@@ -53,6 +66,10 @@ class Record:
         """What is on disk now. A later change does not alter a mapping already returned."""
         return MappingProxyType(self._entries)
 
+    def may_write(self) -> bool:
+        """False once another gateway may lead. Every writer asks at the last moment."""
+        return self.mirror is None or self.mirror.leads()
+
     def put(self, key: str, entry: Entry) -> None:
         """Durable on return. On OSError, what was on record stays."""
         self.put_many({key: entry})
@@ -72,6 +89,11 @@ class Record:
         with self._changing:
             self._commit({key: entry for key, entry in self._entries.items() if key not in gone})
 
+    def adopt(self, entries: Mapping[str, Entry]) -> None:
+        """Becomes a copy of the leader's record."""
+        with self._changing:
+            self._commit(dict(entries), mirrored=False)
+
     def close(self) -> None:
         with self._changing:
             self._lock.close()
@@ -82,11 +104,13 @@ class Record:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _commit(self, entries: dict[str, Entry]) -> None:
+    def _commit(self, entries: dict[str, Entry], mirrored: bool = True) -> None:
         if self._lock.closed:
             raise OSError(f"{self.path} is closed")
         if entries == self._entries:
             return
+        if mirrored and self.mirror:
+            self.mirror.store(entries)
         document = _document(entries)
         _fill(self._draft, document)
         with contextlib.suppress(OSError):  # No record yet, or a file system without hard links.

@@ -12,6 +12,7 @@ from coldaisle.daemon.pods import probe_instances
 from coldaisle.drivers.agents.gateway import AgentSource, AgentWriter, probe_agents, release_agents
 from coldaisle.drivers.base import Clock, Source, Writer
 from coldaisle.drivers.dcgm import DcgmSource, probe_dcgm
+from coldaisle.drivers.etcd import probe_etcd
 from coldaisle.drivers.field import FieldSource, FieldWriter, probe_field, release_field
 from coldaisle.drivers.pods import Pod
 from coldaisle.drivers.probe import ProbeResult
@@ -151,5 +152,5 @@ async def probe_all(layout: Layout) -> list[ProbeResult]:
     """Reads everything once, and writes nothing."""
     _allow_sockets()
     probes = probe_field, probe_agents, probe_dcgm, probe_prometheus, probe_instances, probe_routers
-    found = await asyncio.gather(*(probe(layout) for probe in probes))
+    found = await asyncio.gather(*(probe(layout) for probe in (*probes, probe_etcd)))
     return [result for results in found for result in results]

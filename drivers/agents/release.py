@@ -10,9 +10,9 @@ from coldaisle.drivers.agents.client import AgentClient, AgentError, RemoteAgent
 from coldaisle.drivers.agents.local import LOCAL, LocalAgent
 from coldaisle.drivers.agents.protocol import Command
 from coldaisle.safety.lease import Claim, Refused
-from coldaisle.safety.record import Record
+from coldaisle.safety.record import DEPOSED, Entry, Record
 
-IDENTITY_KEY = "gateway"
+_IDENTITY = "gateway"
 _HELD = "agent:"
 _PATIENCE_S = 5.0
 _FENCE = 2**32
@@ -25,12 +25,22 @@ def held_key(server: str) -> str:
 
 def identity_of(record: Record) -> tuple[str, int] | None:
     """The gateway's id, and the epoch of its latest run."""
-    match record.entries.get(IDENTITY_KEY):
+    match record.entries.get(_IDENTITY):
         case None:
             return None
         case {"version": 1, "id": str(gateway), "epoch": int(epoch)}:
             return gateway, epoch
-    raise RunError(f"the hand-back record's {IDENTITY_KEY!r} entry is not one this version reads")
+    raise RunError(f"the hand-back record's {_IDENTITY!r} entry is not one this version reads")
+
+
+def identity_entry(gateway: str, epoch: int) -> dict[str, Entry]:
+    return {_IDENTITY: {"version": 1, "id": gateway, "epoch": epoch}}
+
+
+def raise_epoch(record: Record, at_least: int) -> None:
+    """For a record that may be an old copy: the agents may have obeyed later runs than it shows."""
+    if identity := identity_of(record):
+        record.put_many(identity_entry(identity[0], max(identity[1], at_least)))
 
 
 def held_agents(record: Record) -> dict[str, str]:
@@ -62,7 +72,7 @@ async def release_these(
             elif identity is None:
                 left = ["the record does not say which gateway held it"]
             else:
-                left = await _release_remote(client.remote(url), *identity)
+                left = await _release_remote(client.remote(url), record, *identity)
         except (AgentError, Refused, InputError, RunError) as error:
             left = [str(error)]
         return left
@@ -85,12 +95,16 @@ async def _release_local(agent: LocalAgent, state_dir: Path) -> list[str]:
         await agent.close()
 
 
-async def _release_remote(agent: RemoteAgent, gateway: str, epoch: int) -> list[str]:
+async def _release_remote(
+    agent: RemoteAgent, record: Record, gateway: str, epoch: int
+) -> list[str]:
     report = await agent.report()
     if not report.active:
         return ["its agent is not active: run `coldaisle agent --release --force` there"]
     if report.gateway != gateway or (report.held and report.epoch > epoch):
         return []  # Another gateway, or a later run of this one, has taken over whatever was ours.
+    if not record.may_write():
+        return [DEPOSED]
     stamp = report.session, report.clock_s, 2 * _PATIENCE_S
     claim = Claim(gateway, epoch, report.sequence + _FENCE, *stamp)
     report = await agent.command(Command(1, claim, {}, release=True))

@@ -16,6 +16,11 @@ def tls_context(ca_file: Path, cert_file: Path, key_file: Path, *, server: bool)
         context.load_verify_locations(ca_file)
     except OSError as error:
         raise InputError(f"cannot load the CA certificate {ca_file}: {error.strerror}") from None
+    load_identity(context, cert_file, key_file)
+    return context
+
+
+def load_identity(context: ssl.SSLContext, cert_file: Path, key_file: Path) -> None:
     try:
         # With no password given, OpenSSL would wait at a prompt for an encrypted key's.
         context.load_cert_chain(cert_file, key_file, password="")
@@ -24,7 +29,6 @@ def tls_context(ca_file: Path, cert_file: Path, key_file: Path, *, server: bool)
             f"cannot load the certificate {cert_file} with the key {key_file} "
             f"(they must be a pair, in PEM, with no password): {error.strerror}"
         ) from None
-    return context
 
 
 def server_tls(

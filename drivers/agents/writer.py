@@ -11,9 +11,9 @@ from coldaisle.config.errors import RunError
 from coldaisle.drivers.agents.local import LOCAL, LocalAgent
 from coldaisle.drivers.agents.protocol import Command, Report
 from coldaisle.drivers.agents.release import (
-    IDENTITY_KEY,
     held_agents,
     held_key,
+    identity_entry,
     identity_of,
     release_agents,
     release_these,
@@ -94,8 +94,7 @@ class AgentWriter:
     def _enrol(self) -> None:
         """Put this run's epoch on record, and any local agent, whose guard may write unasked."""
         gateway, epoch = self._earlier or (secrets.token_hex(8), 0)
-        entries = _held_entries([*self._inside, *self._asked])
-        entries[IDENTITY_KEY] = {"version": 1, "id": gateway, "epoch": epoch + 1}
+        entries = _held_entries([*self._inside, *self._asked]) | identity_entry(gateway, epoch + 1)
         try:
             self._record.put_many(entries)
             self._record.drop_many(map(held_key, self._renamed))
@@ -165,7 +164,7 @@ class AgentWriter:
     async def _send(self, link: Link, delay_s: float) -> None:
         try:
             await asyncio.sleep(delay_s)
-            while command := self._queued.pop(link, None):
+            while (command := self._queued.pop(link, None)) and self._record.may_write():
                 await self._source.send(link, command)
         finally:
             self._sending.discard(link)

@@ -4,6 +4,8 @@ import asyncio
 import errno
 import random
 import socket
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from bacpypes3.apdu import AbortPDU, AbortReason, ErrorPDU, ErrorRejectAbortNack, RejectPDU
@@ -14,7 +16,7 @@ from bacpypes3.local.networkport import NetworkPortObject
 from bacpypes3.pdu import Address
 
 from coldaisle.config.points import BacnetClient, BacnetDevice
-from coldaisle.drivers.wire import NoAnswerError, RefusedError, Turns
+from coldaisle.drivers.wire import Fence, NoAnswerError, RefusedError, Turns
 
 # bacpypes3 freezes the event loop if more than 256 requests are in flight to one address.
 _IN_FLIGHT = 4
@@ -40,6 +42,7 @@ class Network:
         self._conflict = ""
         self._turns: dict[str | int, Turns] = {}
         self._invoke_ids: dict[str, int] = {}
+        self._fence: Fence | None = None
 
     @property
     def trouble(self) -> str:
@@ -50,8 +53,12 @@ class Network:
             return ""
         return f"the BBMD at {self._client.bbmd} has not accepted our registration"
 
-    async def ask(self, device: BacnetDevice, request: Any, reply_type: type) -> Any:
+    async def ask(
+        self, device: BacnetDevice, request: Any, reply_type: type, fence: Fence | None = None
+    ) -> Any:
+        """Once a write's `fence` has closed, nothing more leaves this port."""
         self._open()
+        self._fence = fence or self._fence
         turns = self._turns.setdefault(device.network or device.address, Turns(_IN_FLIGHT))
         async with turns.take(device.address):
             await self._find_route(device)
@@ -130,10 +137,15 @@ class Network:
             self._app = Application.from_object_list([self._identity(), self._port()])
             # We are a client: nobody on the network may change our settings.
             self._app.do_WritePropertyRequest = self._app.do_WritePropertyMultipleRequest = None
+            self._link.server.indication = partial(self._send, self._link.server.indication)
         elif client.bbmd and self._link.bbmdRegistrationStatus == _UNREGISTERED:
             # bacpypes3 stops trying once a registration has lapsed.
             self._link.register(Address(client.bbmd), client.bbmd_lifetime_s)
         return self._app
+
+    async def _send(self, send: Callable[[Any], Awaitable[None]], datagram: Any) -> None:
+        if self._fence is None or self._fence():
+            await send(datagram)
 
     def _identity(self) -> Any:
         return DeviceObject(

@@ -14,7 +14,7 @@ from bacpypes3.primitivedata import (
 
 from coldaisle.config.points import BacnetDevice, BacnetPoint
 from coldaisle.drivers.bacnet.network import Network
-from coldaisle.drivers.wire import RefusedError
+from coldaisle.drivers.wire import Fence, RefusedError
 
 # By the first word of the object type.
 _DATA_TYPES = {
@@ -28,7 +28,7 @@ _DATA_TYPES = {
 
 
 async def write_bacnet(
-    network: Network, device: BacnetDevice, point: BacnetPoint, raw: float | None
+    network: Network, device: BacnetDevice, point: BacnetPoint, raw: float | None, fence: Fence
 ) -> None:
     """Sent once; None relinquishes. An object that is not commandable ignores the priority."""
     data_type = _DATA_TYPES[point.object_type.partition("-")[0]]
@@ -43,4 +43,4 @@ async def write_bacnet(
         )
     except (ValueError, OverflowError):
         raise RefusedError(f"{raw:g} does not fit in {point.object}") from None
-    await network.ask(device, request, SimpleAckPDU)
+    await network.ask(device, request, SimpleAckPDU, fence)

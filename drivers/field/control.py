@@ -295,7 +295,7 @@ class Control:
 
         self._error = None
         try:
-            await write_cell(source.buses, channel.device, channel.point, raw)
+            await write_cell(source.buses, ledger, channel.device, channel.point, raw)
             self._settle_until_s = source.clock() + channel.device.settle_s
         except WireError as error:
             self._error = error

@@ -70,7 +70,8 @@ class Beat:
         if reading.commandable:
             await self._record_slot()
         if source.clock() <= self.feed_until_s and not self.withdrawn:
-            await write_cell(source.buses, self.device, self._point, self._next(reading.raw))
+            count = self._next(reading.raw)
+            await write_cell(source.buses, self._ledger, self.device, self._point, count)
 
     async def _record_slot(self) -> None:
         holding = Holding(

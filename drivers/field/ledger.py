@@ -45,7 +45,7 @@ class Ledger:
     """Changes are made in memory, by place, and reach the disk on `save`."""
 
     def __init__(self, record: Record, now_s: float) -> None:
-        self._record = record
+        self.record = record
         self._saving = threading.Lock()
         self._wanted: dict[str, _Stored | None] = {}
         self._saved: dict[str, _Stored | None] = {}
@@ -97,7 +97,7 @@ class Ledger:
         try:
             await asyncio.to_thread(self._save)
         except OSError as error:
-            return f"cannot write {self._record.path}: {error.strerror or error}"
+            return f"cannot write {self.record.path}: {error.strerror or error}"
         return ""
 
     def _save(self) -> None:
@@ -105,7 +105,7 @@ class Ledger:
         with self._saving:
             changed = {k: e for k, e in self._wanted.copy().items() if e is not self._saved.get(k)}
             put = {key: entry for key, entry in changed.items() if entry is not None}
-            self._record.put_many({key: e.model_dump(mode="json") for key, e in put.items()})
+            self.record.put_many({key: e.model_dump(mode="json") for key, e in put.items()})
             self._saved.update(put)
-            self._record.drop_many(changed.keys() - put.keys())
+            self.record.drop_many(changed.keys() - put.keys())
             self._saved.update(changed)

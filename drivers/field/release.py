@@ -79,7 +79,7 @@ async def hand_back(buses: Buses, ledger: Ledger, holding: Holding, clock: Clock
         settled_s = time.monotonic() + holding.device.settle_s
         failure: WireError = RefusedError("the device acknowledged the write, but ignored it")
         try:
-            await write_cell(buses, holding.device, holding.point, approved.cell)
+            await write_cell(buses, ledger, holding.device, holding.point, approved.cell)
         except WireError as error:
             failure, settled_s = error, 0.0
         while await _cell(buses, holding) != approved.cell:
@@ -92,11 +92,16 @@ async def hand_back(buses: Buses, ledger: Ledger, holding: Holding, clock: Clock
     ledger.drop(holding.place)
 
 
-async def write_cell(buses: Buses, device: FieldDevice, point: FieldPoint, cell: Cell) -> None:
+async def write_cell(
+    buses: Buses, ledger: Ledger, device: FieldDevice, point: FieldPoint, cell: Cell
+) -> None:
+    fence = ledger.record.may_write
     if isinstance(device, ModbusDevice):
-        await write_modbus(buses.link(device), device, cast(ModbusPoint, point), cast(float, cell))
+        await write_modbus(
+            buses.link(device), device, cast(ModbusPoint, point), cast(float, cell), fence
+        )
     else:
-        await write_bacnet(buses.network, device, cast(BacnetPoint, point), cell)
+        await write_bacnet(buses.network, device, cast(BacnetPoint, point), cell, fence)
 
 
 async def _cell(buses: Buses, holding: Holding) -> Cell:

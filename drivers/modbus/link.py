@@ -12,7 +12,8 @@ from pymodbus.client import AsyncModbusSerialClient, AsyncModbusTcpClient, Modbu
 from pymodbus.pdu import DecodePDU, ExceptionResponse, ModbusPDU
 
 from coldaisle.config.points import ModbusDevice
-from coldaisle.drivers.wire import NoAnswerError, RefusedError, Turns
+from coldaisle.drivers.wire import Fence, NoAnswerError, RefusedError, Turns
+from coldaisle.safety.record import DEPOSED
 
 _LATEST_TIMEOUTS = 5
 """An RTU reply is known for a late one if it comes within this many time-outs."""
@@ -52,10 +53,14 @@ class Link:
         self._owing: dict[int, float] = {}
         """RTU units that may still send the reply to an earlier request, and since when."""
         self._heard_s = 0.0
+        self._fence: Fence | None = None
 
-    async def ask(self, device: ModbusDevice, request: ModbusPDU) -> ModbusPDU:
+    async def ask(
+        self, device: ModbusDevice, request: ModbusPDU, fence: Fence | None = None
+    ) -> ModbusPDU:
         request.dev_id = unit = device.unit_id
         async with self._turns.take(unit):
+            self._fence = fence
             owed = unit in self._owing
             self.distrust(device)
             reply = await self._exchange(device, request)
@@ -95,9 +100,12 @@ class Link:
                 )
             await asyncio.sleep(wait_s)
 
-    def _hear(self, sending: bool, packet: bytes) -> bytes:
+    def _watch(self, sending: bool, packet: bytes) -> bytes:
+        """pymodbus passes each packet through here on its way to the socket, or from it."""
         if not sending:
             self._heard_s = time.monotonic()
+        elif self._fence and not self._fence():
+            raise NoAnswerError(DEPOSED)
         return packet
 
     async def _exchange(self, device: ModbusDevice, request: ModbusPDU) -> ModbusPDU:
@@ -124,7 +132,7 @@ class Link:
             return self._client
         self.close()
         self._client = client = _client_for(device)
-        client.ctx.trace_packet = self._hear
+        client.ctx.trace_packet = self._watch
         client.ctx.framer.decoder = _Decoder(is_server=False)
         try:
             connected = await client.connect()
@@ -139,6 +147,9 @@ class Link:
         if connection := client.ctx.transport.get_extra_info("socket") if device.host else None:
             # Closing drops unsent data, or the kernel could deliver a write after its hand-back.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            # Nor may it deliver one when a broken network mends, though we are too frozen to close.
+            unsent_ms = round(1000 * max(device.timeout_s, 1.0))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, unsent_ms)
         return client
 
 

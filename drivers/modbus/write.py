@@ -7,10 +7,12 @@ from pymodbus.pdu.register_message import WriteMultipleRegistersRequest, WriteSi
 from coldaisle.config.points import ModbusDevice, ModbusPoint
 from coldaisle.drivers.modbus.codec import encode
 from coldaisle.drivers.modbus.link import Link
-from coldaisle.drivers.wire import NoAnswerError, RefusedError
+from coldaisle.drivers.wire import Fence, NoAnswerError, RefusedError
 
 
-async def write_modbus(link: Link, device: ModbusDevice, point: ModbusPoint, raw: float) -> None:
+async def write_modbus(
+    link: Link, device: ModbusDevice, point: ModbusPoint, raw: float, fence: Fence
+) -> None:
     """Sent once. An acknowledgement proves little: units clamp a value and still give one."""
     table, address = point.place
     try:
@@ -25,7 +27,7 @@ async def write_modbus(link: Link, device: ModbusDevice, point: ModbusPoint, raw
         request = WriteSingleRegisterRequest(address=address, registers=registers)
     else:
         request = WriteMultipleRegistersRequest(address=address, registers=registers)
-    reply = await link.ask(device, request)
+    reply = await link.ask(device, request, fence)
     # The echoed value is not compared: some units echo what they kept, which read-back will show.
     if reply.address != address or (request.function_code == 16 and reply.count != len(registers)):
         raise NoAnswerError(f"the reply to a write at {address} is about another write")

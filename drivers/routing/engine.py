@@ -24,6 +24,8 @@ from coldaisle.drivers.polling import (
 )
 from coldaisle.drivers.routing.link import SteeringError
 from coldaisle.drivers.routing.places import Form, Place
+from coldaisle.drivers.wire import Fence
+from coldaisle.safety.record import DEPOSED
 
 _POLL_S = 0.25
 _MAX_REPLY_BYTES = 64 * 1024
@@ -52,8 +54,8 @@ class _JsonClient(HttpClient):
 class Engine:
     """Every call raises SteeringError."""
 
-    def __init__(self, place: Place, access: HttpAccess) -> None:
-        self._place, self._access = place, access
+    def __init__(self, place: Place, access: HttpAccess, fence: Fence) -> None:
+        self._place, self._access, self._fence = place, access, fence
 
     async def load(self, form: Form) -> float | None:
         """Requests running or waiting, whichever router sent them. None if nothing answers."""
@@ -71,6 +73,7 @@ class Engine:
 
     async def bring_up(self, form: Form) -> None:
         """Leaves this form, and no other, ready to serve. It is safe to repeat."""
+        self._check_fence()
         try:
             async with asyncio.timeout(self._place.timeout_s):
                 await (_run(form.command) if form.command else self._wake_alone(form))
@@ -118,6 +121,7 @@ class Engine:
     async def _call(
         self, form: Form, route: str, body: dict[str, Any] | None = None, patient: bool = False
     ) -> bytes:
+        self._check_fence()
         changes: dict[str, object] = {"timeout_s": self._place.timeout_s} if patient else {}
         if self._place.token_file:
             changes |= {"token_file": Path(self._place.token_file)}
@@ -133,6 +137,10 @@ class Engine:
         except ScrapeError as error:
             raise SteeringError(f"{url.path} of {form.name}: {error}") from None
         return reply
+
+    def _check_fence(self) -> None:
+        if not self._fence():
+            raise SteeringError(DEPOSED)
 
     def _metrics_url(self, form: Form) -> URL:
         url = URL(self._place.metrics_url)

@@ -15,7 +15,7 @@ from coldaisle.drivers.routing.keeper import Keeper
 from coldaisle.drivers.routing.protocol import Command, Pin, Report, ServerStatus, Terms
 from coldaisle.drivers.routing.remote import RemoteKeeper
 from coldaisle.safety.lease import Claim, Refused
-from coldaisle.safety.record import Record
+from coldaisle.safety.record import DEPOSED, Record
 
 HELD = "router:"
 _DUE_S = 3.0
@@ -137,6 +137,8 @@ class Link:
             try:
                 if HELD + self.place not in record.entries:
                     await keep(record, HELD + self.place, LinkEntry(1, self._gateway))
+                if not record.may_write():
+                    raise Refused(DEPOSED)
                 command = Command(1, claim, due_s, leases, pins or {}, release)
                 report = await self._keeper.command(command)
             except (AgentError, Refused, OSError) as error:

@@ -23,7 +23,7 @@ class CapEntry(msgspec.Struct, frozen=True):
 class LiveCap:
     def __init__(self, place: Place, access: HttpAccess, record: Record) -> None:
         self.place, self._record = place, record
-        self._engine, self._key = Engine(place, access), HELD + place.metrics_url
+        self._engine, self._key = Engine(place, access, record.may_write), HELD + place.metrics_url
         self.limit = math.inf
         """The last that the engine took."""
 

@@ -45,7 +45,7 @@ async def release_routers(site: Site, record: Record) -> list[str]:
     for router in site.routers.values():
         # If this fails, the weights still expire.
         with contextlib.suppress(SteeringError, OSError):
-            if router.publish and router.publish.exists():
+            if router.publish and router.publish.exists() and record.may_write():
                 await asyncio.to_thread(publish, router.publish, {}, 0.0)
     return await release_others(site, record)
 

@@ -39,7 +39,7 @@ class Switch:
     def __init__(self, entry: SwitchEntry, link: Link, access: HttpAccess, record: Record) -> None:
         self.entry, self.place = entry, entry.place
         self._link, self._record = link, record
-        self._engine = Engine(entry.place, access)
+        self._engine = Engine(entry.place, access, record.may_write)
 
     def is_at(self, variant: int) -> bool:
         return self.entry.variant == variant and not self.entry.unfinished

@@ -114,6 +114,8 @@ class RoutingWriter:
             await link.send(leases, decided_s=approved.time_s)
 
     async def _publish(self, name: str, path: Path, members: list[Member], now: Approved) -> None:
+        if not self._record.may_write():
+            return
         shares = {}
         for member in members:
             terms = _terms(now, member.index)

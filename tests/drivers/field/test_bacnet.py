@@ -145,7 +145,7 @@ async def test_an_unanswered_write_goes_out_once_and_leaves_nothing_to_resend(bu
         proxy.partitioned = True
         device = BacnetDevice(**bms.device(address=f"127.0.0.1:{proxy.port}", timeout_s=0.2))
         with pytest.raises(NoAnswerError):
-            await write_bacnet(buses.network, device, *points(AV), 22.0)
+            await write_bacnet(buses.network, device, *points(AV), 22.0, lambda: True)
         await until(lambda: proxy.sent)
         assert (len(proxy.sent), buses.network._app.asap.clientTransactions) == (1, [])
 

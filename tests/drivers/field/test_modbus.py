@@ -168,7 +168,7 @@ async def test_write_functions_and_checked_echoes(buses, protocol):
 
         async def write(point, raw, **keys):
             device = ModbusDevice(**bus.device(**keys))
-            await write_modbus(buses.link(device), device, point, raw)
+            await write_modbus(buses.link(device), device, point, raw, lambda: True)
 
         await write(at(0), -5)
         await write(at(0), 5, write_function=16)
