@@ -50,6 +50,7 @@ _PLAUSIBLE = {
     Role.RETURN: _AIR,
     Role.DEW_POINT: (-40.0, 40.0, 5.0),
     Role.OUTSIDE: (-60.0, 60.0, 10.0),
+    Role.FLOW: (-100.0, 1e6, _INF),  # A meter in a still pipe can read under 0.
     Role.UNIT_POWER: _POWER_W,
     Role.COOLING_POWER: _POWER_W,
     Role.BUDGET_POWER: _POWER_W,
