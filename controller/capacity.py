@@ -1,11 +1,12 @@
 """How many requests each instance can take within its objective, at each clock."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats
+from coldaisle.config.arrays import Bools, Floats, Ints
 from coldaisle.models.latency import Mix, Objective, Pacing
 
 _LEAST_BATCH, _MOST_BATCH = 0.05, 2048.0
@@ -19,6 +20,8 @@ class Capacity:
     clock: Floats
     batch: Floats
     requests_per_s: Floats
+    breaking_batch: Floats
+    """Where even the mean request misses its objective."""
 
     @classmethod
     def of(cls, grid: Pacing, mix: Mix, objective: Objective, caution: Floats) -> Self:
@@ -27,25 +30,35 @@ class Capacity:
         for _ in range(_HALVINGS):
             factor = np.sqrt(factor)
             batch = batch * np.where(grid.strain(objective, caution, batch) > 1, 1 / factor, factor)
-        return cls(grid.clock, batch, batch / (grid.tpot_s(batch) * mix.output_tokens))
+        rate = batch / (grid.tpot_s(batch) * mix.output_tokens)
+        return cls(grid.clock, batch, rate, np.maximum(grid.breaking_batch(objective), batch))
 
-    def at(self, clock: Floats) -> tuple[Floats, Floats]:
-        """Batch and requests a second. Under the knee, a clock stands for a duty cycle."""
+    @classmethod
+    def of_variants(cls, each: Sequence[Self], variant: Ints) -> Self:
+        """Each instance's, for the variant that it serves."""
+        column = np.arange(len(variant))
+        tables = np.array([(c.batch, c.requests_per_s, c.breaking_batch) for c in each])
+        return cls(each[0].clock, *tables[variant, :, :, column].transpose(1, 2, 0))
+
+    def at(self, clock: Floats) -> tuple[Floats, Floats, Floats]:
+        """Batch, requests a second and breaking batch. Under the knee, a clock stands for a duty cycle."""
         place = np.maximum(clock - self.clock[0], 0) / (self.clock[1] - self.clock[0])
         row = np.minimum(place.astype(int), len(self.clock) - 2)
         column, blend = np.arange(len(clock)), place - row
         duty = np.minimum(clock / self.clock[0], 1) ** 2
-        batch, rate = (
+        batch, rate, breaking = (
             duty * ((1 - blend) * table[row, column] + blend * table[row + 1, column])
-            for table in (self.batch, self.requests_per_s)
+            for table in (self.batch, self.requests_per_s, self.breaking_batch)
         )
-        return batch, rate
+        return batch, rate, breaking
 
 
 @dataclass(frozen=True)
 class Prospect:
     capacity: tuple[Capacity, ...]
     """For each variant number. Outside an emergency, the usual model alone."""
+    in_flight: Floats
+    """For each instance: the requests that it holds, and its part of the router's queue."""
     thriftiest_clock: Floats
     """For each instance: the clock to plan for, so that a request costs the least energy."""
     load: Floats

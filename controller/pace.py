@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, group_sum, missing, smooth
+from coldaisle.config.arrays import Bools, Floats, fill, group_mean, group_sum, missing, smooth
 from coldaisle.config.layout import Layout
 from coldaisle.models.demand import Served
 from coldaisle.models.latency import Engine, Mix, Objective, Pacing
@@ -12,6 +12,9 @@ from coldaisle.models.latency import Engine, Mix, Objective, Pacing
 _START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 7.0, 3.0, 60.0
 # Coarse histograms and chance both blur the count, so part of the budget is left unspent.
 _BUDGET_USED = 0.8
+# A pool that its budget holds to such clocks will be overrun by the worst bursts, so it spends only
+# this much of the rest of the time's allowance, and saves the remainder for them.
+_RATIONED_CLOCKS, _RATIONED_USE = (0.7, 0.9), (0.25, 1.0)
 # Missing twice the target for this long, or for this many misses, moves caution by `_GAIN`.
 _FEEDBACK_S, _FEEDBACK_MISSES, _GAIN = 600.0, 20.0, 0.1
 # An overload misses everything, and says nothing of the tail.
@@ -66,19 +69,24 @@ class Pace:
         caution = self.state.caution[self._pool]
         return pacing.slowest_clock(self.objective, caution, pacing.steady_batch(tokens_per_s))
 
-    def adapt(self, span_s: float, served: Served, engine: Engine, in_force: Floats) -> None:
+    def adapt(
+        self, span_s: float, served: Served, engine: Engine, in_force: Floats, rationed: Floats
+    ) -> None:
         """Integral feedback from missed objectives, which covers whatever the model gets wrong.
 
-        `in_force` is the clock ceiling that each instance really has.
+        `in_force` is the clock ceiling that each instance really has, and `rationed` the fastest
+        that its usual power budget allows.
         """
-        state, allowed = self.state, self._target * served.pool_requests
+        state, most = self.state, group_mean(rationed, self._pool, len(self._target))
+        use = np.interp(fill(most, 1.0), _RATIONED_CLOCKS, _RATIONED_USE)
+        allowed = use * self._target * served.pool_requests
         scale = np.maximum(allowed * _FEEDBACK_S / span_s, _FEEDBACK_MISSES)
         surprise = np.minimum((served.pool_misses - allowed) / scale, _MOST_SURPRISE)
         excess = state.excess * np.exp(-span_s / _FEEDBACK_S) + surprise
         # Kept objectives prove less caution safe only where caution is what sets the clock: not at
         # the knee, and not in shadow mode. Misses at top clock or under a limit prove nothing.
         tested = (state.clock > engine.knee_clock + 0.005) & (in_force < state.clock + 0.05)
-        in_play = (state.clock < 0.995) & (in_force > state.clock - 0.05)
+        in_play = (state.clock < rationed - 0.005) & (in_force > state.clock - 0.05)
         share = np.where(excess > 0, self._share(in_play, served), self._share(tested, served))
         caution = state.caution * np.exp(_GAIN * surprise * share)
         caution = np.clip(caution, _MIN_CAUTION, _MAX_CAUTION)

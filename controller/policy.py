@@ -10,6 +10,7 @@ from coldaisle.controller.allocator import WORKING_DRAW, Allocation, Allocator, 
 from coldaisle.controller.cooling import PLANS_MISSED, CoolingMoves, CoolingState
 from coldaisle.controller.groups import Groups
 from coldaisle.controller.headroom import Supply, headroom
+from coldaisle.controller.jobs import Jobs, JobsState
 from coldaisle.controller.outlook import Situation, plan_request
 from coldaisle.controller.plan import Plan, PlanRequest
 from coldaisle.controller.serving import Serving, ServingState
@@ -52,6 +53,7 @@ class Agenda:
     reviewed_s: float
     steered_s: float
     emergency: bool
+    rationed_clock: Floats
     setting: Floats
     setting_reason: tuple[str, ...]
 
@@ -66,6 +68,7 @@ class ControllerState:
     adapter: AdapterState
     steering: SteeringState
     sizing: SizingState
+    jobs: JobsState
 
 
 class Controller:
@@ -73,7 +76,8 @@ class Controller:
         self._layout = layout
         self._groups = Groups.of(layout)
         self.adapter = Adapter(layout)
-        self._draw, self._serving = Draw(layout), Serving(layout)
+        self.jobs = Jobs(layout, self._groups)
+        self._draw, self._serving = Draw(layout), Serving(layout, self.jobs.requests_per_instance)
         self._air, self._cooling = ZoneAirTracker(layout), CoolingMoves(layout, self._groups)
         self._allocator = Allocator(layout)
         self._steerer, self._sizing = Steerer(layout), Sizing(layout)
@@ -81,8 +85,9 @@ class Controller:
         self._steered = bool((layout.instance_route_enabled | layout.instance_batch_enabled).any())
         self._review_period_s = min(_REVIEW_PERIOD_S, layout.site.control.plan_period_s / 2)
         count, never = len(layout.actuators), -np.inf
+        unrationed = np.ones(len(layout.instances))
         self._agenda = Agenda(
-            None, False, never, never, never, False, missing(count), ("",) * count
+            None, False, never, never, never, False, unrationed, missing(count), ("",) * count
         )
 
     @property
@@ -96,6 +101,7 @@ class Controller:
             self.adapter.state,
             self._steerer.state,
             self._sizing.state,
+            self.jobs.state,
         )
 
     @state.setter
@@ -104,6 +110,7 @@ class Controller:
         self._serving.state, self._air.state = state.serving, state.air
         self._cooling.state, self.adapter.state = state.cooling, state.adapter
         self._steerer.state, self._sizing.state = state.steering, state.sizing
+        self.jobs.state = state.jobs
 
     def step(
         self, snapshot: Snapshot, thermal: ThermalEstimate, bounds: Bounds, plan: Plan | None
@@ -208,7 +215,9 @@ class Controller:
             return True
         layout, resting = self._layout, steerer.state.resting
         if not resting.any():
-            return False
+            # With none left to wake, a pool at its fastest is about to be overrun.
+            spent = self._serving.state.pace.clock >= agenda.rationed_clock - 1e-3
+            return bool(2 * spent.sum() > len(spent))
         # One whose load is unknown, or that has left the pool, counts as flat out.
         gone = snapshot.steering.holder == Holder.OTHER.value
         clock = np.where(gone, 1, fill(self._serving.state.pace.clock, 1.0))
@@ -242,7 +251,12 @@ class Controller:
         room = headroom(layout, beliefs.curve, thermal, supply, variants.power)
         varied = (snapshot.steering.variant > 0) | (self._steerer.state.variant > 0)
         emergency = bool((room.emergency | varied).any())
-        self._agenda = replace(self._agenda, steered_s=snapshot.time_s, emergency=emergency)
+        self._agenda = replace(
+            self._agenda,
+            steered_s=snapshot.time_s,
+            emergency=emergency,
+            rationed_clock=room.rationed_clock,
+        )
         prospect = self._serving.prospect(
             snapshot, beliefs, len(variants.power) if emergency else 1
         )
@@ -255,7 +269,9 @@ class Controller:
     ) -> tuple[Event, ...]:
         layout, beliefs = self._layout, self.adapter.beliefs
         self._agenda = replace(self._agenda, reviewed_s=snapshot.time_s)
-        served = self._serving.review(span_s, snapshot, beliefs) if layout.instances else None
+        served = None
+        if layout.instances:
+            served = self._serving.review(span_s, snapshot, beliefs, self._agenda.rationed_clock)
         air = self._air.update(snapshot, beliefs.room) if layout.zones else None
         return self.adapter.review(span_s, snapshot, thermal, served, air)
 
@@ -278,5 +294,6 @@ class Controller:
             trial=self._cooling.trial(snapshot, self._air.state, self.adapter.cooling, thermal),
             inlet_margin_k=self.adapter.cooling.inlet_margin_k,
             cooling_w=bounds.cooling_w,
+            added_w=self.jobs.added_w(snapshot.time_s, self._draw.at_top_clock_w),
         )
         return plan_request(self._layout, self._groups, situation)

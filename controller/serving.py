@@ -21,7 +21,7 @@ from coldaisle.controller.plan import STARTS_S
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.commands import Why
 from coldaisle.models.demand import Arrivals, ArrivalsState, Served, Tally, TallyState
-from coldaisle.models.forecast import ForecastState, LoadForecast
+from coldaisle.models.forecast import Announced, ForecastState, LoadForecast
 from coldaisle.models.latency import Engine, Pacing, Variants
 from coldaisle.models.power import work_share
 from coldaisle.models.snapshot import Snapshot
@@ -44,11 +44,11 @@ class ServingState:
 
 
 class Serving:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, announced: Announced | None = None) -> None:
         self._layout, self._pool = layout, layout.instance_pool
         self._pool_size = np.bincount(self._pool, minlength=len(layout.pools))
         self._arrivals, self._tally = Arrivals(layout), Tally(layout)
-        self._forecast, self._pace = LoadForecast(len(layout.pools)), Pace(layout)
+        self._forecast, self._pace = LoadForecast(len(layout.pools), announced), Pace(layout)
         self.variants = Variants.of(layout)
         serving = layout.gpu_instance >= 0
         slowdown = np.array([server.group.max_slowdown for server in layout.servers], float)
@@ -84,8 +84,7 @@ class Serving:
         time_s, serving = snapshot.time_s, snapshot.serving
         traffic = self._traffic(snapshot)
         rate = self._arrivals.update(time_s, serving, traffic)[self._pool] * traffic
-        batch = serving.running + serving.waiting + fill(snapshot.steering.queued, 0.0)
-        batch = np.where(distrusted, np.nan, batch)
+        batch = np.where(distrusted, np.nan, _in_flight(snapshot))
         engine, mix = self._engine(snapshot, beliefs), self._tally.state.mix
         paced = self._pace.update(time_s, engine, mix, batch, rate)
         paced = np.where(hurried, np.maximum(paced, _DRAIN_CLOCK), paced)
@@ -95,15 +94,20 @@ class Serving:
         why = np.where(unknown, self._opaque_why, why).astype(np.uint8)
         return np.where(unknown, self._opaque_clock, paced), why
 
-    def review(self, span_s: float, snapshot: Snapshot, beliefs: Beliefs) -> Served:
-        """The slow bookkeeping: request sizes, missed objectives and the forecast."""
+    def review(
+        self, span_s: float, snapshot: Snapshot, beliefs: Beliefs, rationed: Floats
+    ) -> Served:
+        """The slow bookkeeping: request sizes, missed objectives and the forecast.
+
+        `rationed` is the fastest clock that each instance's usual power budget allows.
+        """
         layout, time_s = self._layout, snapshot.time_s
         served = self._tally.update(time_s, snapshot.serving, snapshot.steering)
         watched_s = group_sum(served.span_s, self._pool, len(layout.pools))
         self._forecast.update(time_s, served.pool_requests / np.where(watched_s, watched_s, np.nan))
         ceiling = np.fmin(snapshot.gpus.ceiling_mhz / layout.gpu_max_mhz, 1)
         in_force = group_min(ceiling, layout.gpu_instance, len(layout.instances))
-        self._pace.adapt(span_s, served, beliefs.engine, in_force)
+        self._pace.adapt(span_s, served, beliefs.engine, in_force, rationed)
         return served
 
     def load(self, snapshot: Snapshot) -> Floats:
@@ -132,6 +136,7 @@ class Serving:
         ahead = self._forecast.predict(_READY_FOR_S).max(axis=0) * self._pool_size
         return Prospect(
             capacity=capacity,
+            in_flight=fill(_in_flight(snapshot), 0.0),
             thriftiest_clock=np.where(self._enabled[first], np.minimum(thriftiest, 1), 1),
             load=np.maximum(load, fill(ahead, 0.0)),
             known=~np.isnan(self._pace.state.clock),
@@ -169,3 +174,8 @@ class Serving:
         if not (variant > 0).any():
             return beliefs.engine
         return self.variants.engine(beliefs.engine, fill(variant, 0.0).astype(np.int64))
+
+
+def _in_flight(snapshot: Snapshot) -> Floats:
+    serving = snapshot.serving
+    return serving.running + serving.waiting + fill(snapshot.steering.queued, 0.0)

@@ -8,6 +8,7 @@ from coldaisle.config.arrays import Bools, Codes, Floats, Ints, fill, group_sum
 from coldaisle.config.layout import Layout
 from coldaisle.controller import routing
 from coldaisle.controller.capacity import Capacity, Prospect
+from coldaisle.controller.concurrency import Batches, limits, triage
 from coldaisle.controller.headroom import Headroom
 from coldaisle.controller.variants import choose_variants
 from coldaisle.models.commands import Steering, SteerWhy
@@ -17,10 +18,9 @@ from coldaisle.models.snapshot import Holder, SteeringReadings
 _RISE_S = 20.0
 # Weights are worked out for a clock this far above the pool's need, so that they rarely bind.
 _CLOCK_AHEAD = 0.08
-# Without a faster variant to spill to, a queue helps nobody: only a runaway batch is stopped.
-_LOOSE_BATCH = 5.0
-_LEAST_CONCURRENCY = 4.0
 _EMERGENCY_SPARE = 1.5
+# An instance that is held back takes only what it can serve in time, if the rest have this spare.
+_SPILL_SPARE = 1.5
 
 
 @dataclass(frozen=True)
@@ -119,13 +119,8 @@ class Steerer:
                 )
         self.state = replace(state, variant=np.where(ours, variant, -1))
 
-        column = np.arange(len(ours))
-        capacity = Capacity(
-            prospect.capacity[0].clock,
-            np.array([c.batch for c in prospect.capacity])[variant, :, column].T,
-            np.array([c.requests_per_s for c in prospect.capacity])[variant, :, column].T,
-        )
-        room = replace(room, clock=room.clock[variant, column])
+        capacity = Capacity.of_variants(prospect.capacity, variant)
+        room = replace(room, clock=room.clock[variant, np.arange(len(ours))])
         available = in_service & ~self.switching(readings)
         thrifty_rate = capacity.at(np.minimum(prospect.thriftiest_clock, room.clock))[1] * available
         # The interlock may be holding a weight down; such an instance cannot be counted on in full.
@@ -158,7 +153,7 @@ class Steerer:
     ) -> None:
         pool_of, count = self._layout.instance_pool, len(self._pools)
         # The common clock at which those in service, each within its headroom, carry the load.
-        top_batch, top_rate = capacity.at(room.clock)
+        top_batch, top_rate, breaking = capacity.at(room.clock)
         rates = np.minimum(capacity.requests_per_s, top_rate) * serving
         short = np.array([group_sum(row, pool_of, count) for row in rates]) < prospect.load
         level = np.minimum(short.sum(axis=0), len(rates) - 1)[pool_of]
@@ -173,8 +168,14 @@ class Steerer:
             # The poorest variant is a spillway only while it has room for all that would spill.
             overflow &= top_rate[mine][serving[mine]].sum() > load
             weight[mine] = routing.weights(batch[mine], serving[mine], overflow)
-            limit = np.where(overflow.any() & ~overflow, 1, _LOOSE_BATCH) * top_batch[mine]
-            concurrency[mine] = np.maximum(limit, _LEAST_CONCURRENCY)
+            batches = Batches(top_batch[mine], breaking[mine], capacity.breaking_batch[-1, mine])
+            held = room.clock[mine] < common[mine]
+            if overflow.any():
+                concurrency[mine] = limits(batches, ~overflow)
+            elif top_rate[mine][serving[mine] & ~held].sum() > _SPILL_SPARE * load:
+                concurrency[mine] = limits(batches, held)
+            else:
+                concurrency[mine] = triage(batches, serving[mine], prospect.in_flight[mine], load)
         concurrency = np.where(prospect.known, np.ceil(concurrency), np.inf)
         old = self.state.concurrency
         steady = (concurrency > 0.9 * old) & (concurrency < 1.1 * old)

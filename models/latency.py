@@ -154,6 +154,11 @@ class Pacing:
     def tpot_s(self, batch: Floats) -> Floats:
         return self.empty_step_s + batch * (self.step_s_per_request + self.prefill_s_per_request)
 
+    def breaking_batch(self, objective: Objective) -> Floats:
+        """The batch at which the mean time per token is the objective."""
+        per_request_s = self.step_s_per_request + self.prefill_s_per_request
+        return (objective.tpot_s - self.empty_step_s) / per_request_s
+
     def prefill_share(self, batch: Floats) -> Floats:
         return batch * self.prefill_s_per_request / self.tpot_s(batch)
 

@@ -92,9 +92,14 @@ class ServingLearner:
         clock = np.minimum(fill(clock, layout.gpu_max_mhz) / layout.gpu_max_mhz, 1)
         power = group_sum(gpus.power_w, instance, count) / self._full_w
         clock = np.maximum(group_min(clock, instance, count), self._curve.knee_clock) + 0 * power
-        nearness = knee_nearness(clock, self._curve.knee_clock)
+        paced, cap = clock, group_min(gpus.cap_w / layout.gpu_max_w, instance, count)
+        if (capped := cap < self._curve.share(clock)).any():
+            # Prefill then runs slower than the clock that is seen, and the draw is the cap's.
+            paced = np.where(capped, self._curve.clock_for(cap), clock)
+            power = np.where(capped, np.nan, power)
+        nearness = knee_nearness(paced, self._curve.knee_clock)
         usual = (batch > 0) & ~(snapshot.steering.variant > 0) & self._batches
-        sample = (np.ones(count), 1 / clock, nearness, clock, power, batch, usual)
+        sample = (np.ones(count), 1 / paced, nearness, clock, power, batch, usual)
         self._window = self._window + np.array(sample)
 
     def review(self, span_s: float, served: Served, usable: Bools) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from coldaisle.controller.concurrency import Batches, limits, triage
 from coldaisle.controller.routing import choose_resting, rest_order, weights
 from coldaisle.controller.variants import choose_variants
 from coldaisle.models.commands import Limit, Orders, SteerWhy, Why
@@ -32,6 +33,39 @@ def test_weights_follow_the_batch_that_each_can_hold():
     serving, overflow = np.array([1, 1, 1, 0, 1], bool), np.array([0, 0, 0, 0, 1], bool)
     batch = np.array([30.0, 28, 12, 30, 200])
     assert weights(batch, serving, overflow).tolist() == [1, 1, 0.4, 0, 0.05]
+
+
+BATCHES = Batches(np.full(8, 20.0), np.full(8, 40.0), np.full(8, 50.0))
+
+
+def test_an_instance_that_is_held_back_takes_only_what_it_can_serve_in_time():
+    assert limits(BATCHES, np.arange(8) == 2).tolist() == [200, 200, 20, *[200] * 5]
+
+
+@pytest.mark.parametrize(
+    ("in_flight", "loose"),
+    [
+        ([20] * 8, list(range(8))),
+        ([30, 31, *[30] * 6], [1]),
+        ([34, 34, 190, 34, 60, 34, 34, 34], [2, 4]),
+        ([300] * 8, list(range(8))),
+    ],
+)
+def test_an_overload_goes_to_the_fewest_instances_and_there_is_room_for_all(in_flight, loose):
+    limit = triage(BATCHES, ALL, np.array(in_flight, float), load=10)
+    assert limit.tolist() == [200 if i in loose else 34 for i in range(8)]
+
+
+def test_a_tight_objective_on_a_rationed_pool_queues_nothing_in_the_router():
+    rig = Rig("oversubscribed", gpus=64, changes={"pools.chat.violation_budget": 1e-4})
+    rig.run(60)
+    state = rig.offline.loop.state
+    pace = state.controller.serving.pace
+    pace.caution[:] = 60
+    decision = rig.run(200)
+    assert pace.caution.min() > 50
+    assert decision.screened.steering.concurrency.max() > 100
+    assert decision.screened.steering.queued.sum() == 0
 
 
 def settle(load, emergency=True, target=None, rate=RATE):
