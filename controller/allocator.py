@@ -102,7 +102,8 @@ class Allocator:
         # GPUs in lockstep wait for the slowest, so running faster than it only burns power.
         clock = wanted
         # With no cap to clip its bursts, a ceiling must hold the peak and not only the mean.
-        draw_w = np.where(self._clock_only, high_w, wish.top_draw_w)
+        # With one, it is set for decode, which would otherwise leave part of the cap unused.
+        draw_w = np.where(self._clock_only, high_w, WORKING_DRAW * high_w)
         if (squeezed := (usable_w < draw_w * share) & self._by_clock).any():
             own = np.where(squeezed, curve.clock_for(usable_w / draw_w), np.nan)
             clock = self._least_in_job(np.fmin(wanted, own))
