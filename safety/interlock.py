@@ -1,7 +1,7 @@
 """The interlock: the one way from a proposal to a write.
 
 It judges by screened measurements and the site file alone. The rules themselves are in `trips`,
-`zones`, `cooling`, `gpus`, `ledger` and `steering`, and run in that order.
+`zones`, `loops`, `cooling`, `gpus`, `ledger` and `steering`, and run in that order.
 """
 
 import math
@@ -23,11 +23,12 @@ from coldaisle.safety.cooling import Cooling, CoolingState, CoolingWrites
 from coldaisle.safety.gpus import GpuLimits, GpuRules, GpuState
 from coldaisle.safety.ledger import Accounts, Ledger
 from coldaisle.safety.limits import Limits, LimitState
+from coldaisle.safety.loops import ColdPlates, watch_of
 from coldaisle.safety.points import Wiring, points_of
 from coldaisle.safety.steering import SteeringRules, SteeringState
 from coldaisle.safety.trips import Trips, TripState
 from coldaisle.safety.verdict import Verdict
-from coldaisle.safety.zones import GRACE_S, Stance, ZoneState, ZoneStatus, ZoneWatch
+from coldaisle.safety.zones import GRACE_S, Stance, ZoneState, ZoneStatus
 
 _GUARD_ALARM_S = 60.0
 """Cuts closer together than this are reported as one."""
@@ -58,7 +59,8 @@ class Interlock:
         self._layout = layout
         wiring = Wiring(layout)
         self._trips = Trips(layout, wiring)
-        self._zones = [ZoneWatch(layout, wiring, zone) for zone in range(len(layout.zones))]
+        self._zones = [watch_of(layout, wiring, zone) for zone in range(len(layout.zones))]
+        self._plates = ColdPlates(layout)
         self._cooling = Cooling(layout, wiring)
         self._gpus = GpuRules(layout)
         self._steering = SteeringRules(layout)
@@ -143,7 +145,12 @@ class Interlock:
         count = layout.gpu_count
         proposed = _numbers(proposal.cap_w, count), _numbers(proposal.clock_mhz, count)
         imposed = self._imposed(zones, hand_back)
+        if (cut := self._plates.cut(zones, screened.gpus)) is not None:
+            imposed[cut] = Verdict.TRIP
+            proposed[0][cut], proposed[1][cut] = layout.gpu_min_w[cut], layout.gpu_min_mhz[cut]
         limits = self._gpus.limit(state.gpus, screened.gpus, proposed, imposed, now_s, dt_s)
+        if cut is not None:
+            limits.verdict[cut] = Verdict.CUT
         in_force = self._limits.update(state.limits, screened, orders.limits)
         events += map(self.explain, orders.limits)
         limit_w, meter_w = self._limits.in_force_w(in_force)[0], self._tree.meter_w(screened)
@@ -211,7 +218,7 @@ class Interlock:
                 demands.append(Verdict.FAIL_SAFE)
             else:
                 demands.append(otherwise)
-        return np.array([*demands, otherwise], np.uint8)[self._layout.gpu_zone]
+        return self._plates.imposed(np.array([*demands, otherwise], np.uint8))
 
     def _fit_budgets(
         self, screened: Snapshot, limits: GpuLimits, limit_w: Floats, meter_w: Floats
@@ -250,6 +257,7 @@ class Interlock:
         spent = readings.writes_last_day >= self._writes_per_day
         actuators[spent & (actuators == 0)] = Alarm.WRITE_BUDGET
         actuators[writes.release & (writes.verdict == Verdict.DEW_POINT)] = Alarm.DEW_POINT
+        actuators[list(writes.wet)] = Alarm.CONDENSATION
 
         limited = limit_w < layout.budget_limit_w
         budgets = limited * np.uint8(Alarm.BUDGET_LIMITED)
