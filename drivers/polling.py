@@ -4,6 +4,7 @@ import asyncio
 import base64
 import ssl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -28,6 +29,13 @@ class ScrapeError(Exception):
 
 class NoAnswerError(ScrapeError):
     """Silence, as opposed to a wrong answer. The last reading stands, and ages."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
 
 
 class HttpClient:
@@ -58,9 +66,15 @@ class HttpClient:
         self, url: str, max_bytes: int, form: Mapping[str, str] | None = None
     ) -> tuple[int, bytes]:
         """The status and body of a GET, or of a POST of `form`. Raises ScrapeError."""
+        reply = await self.exchange("POST" if form else "GET", url, max_bytes, form, {})
+        return reply.status, reply.body
+
+    async def exchange(
+        self, method: str, url: str, max_bytes: int, data: object, headers: dict[str, str]
+    ) -> Reply:
         try:
             async with asyncio.timeout(self._access.timeout_s):
-                return await self._request(URL(url), max_bytes, form)
+                return await self._request(method, URL(url), max_bytes, data, headers)
         except TimeoutError:
             raise NoAnswerError(f"no answer within {self._access.timeout_s:g} s") from None
         except aiohttp.ClientConnectorCertificateError as error:
@@ -75,19 +89,20 @@ class HttpClient:
             raise ScrapeError(f"a broken or cut-off reply ({type(error).__name__})") from None
 
     async def _request(
-        self, url: URL, max_bytes: int, form: Mapping[str, str] | None
-    ) -> tuple[int, bytes]:
+        self, method: str, url: URL, max_bytes: int, data: object, headers: dict[str, str]
+    ) -> Reply:
         for _ in range(_MAX_REDIRECTS + 1):
             async with self._session.request(
-                "POST" if form else "GET",
+                method,
                 url,
-                data=form,
-                headers=self._authorization(),
+                data=data,
+                headers=headers | self._authorization(),
                 ssl=self._tls,
                 allow_redirects=False,
             ) as response:
                 if response.status // 100 != 3:
-                    return response.status, await read_at_most(response, max_bytes)
+                    body = await read_at_most(response, max_bytes)
+                    return Reply(response.status, response.headers, body)
                 # Some vLLM releases redirect /metrics to /metrics/.
                 target = url.join(URL(response.headers.get("Location", "")))
             if target.origin() != url.origin():
