@@ -1,10 +1,18 @@
-"""Where each core's temperature goes from now under a constant power, and how sure that is."""
+"""Where each core's temperature goes from now under a constant power, and how sure that is.
 
-from dataclasses import dataclass
+A course is the filter's belief, brought up to now: one record for each GPU. The response to a
+change of power is a straight line, through the model's curve at `base_w` and at full power. A
+parabola learned over a narrow range is not safe to follow further.
+"""
+
+import math
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coldaisle.config.arrays import Floats
+from coldaisle.config.compiled import Rows, inlined, kernel, records
 from coldaisle.models import thermal
 from coldaisle.models.heat_filter import (
     AIR,
@@ -12,102 +20,117 @@ from coldaisle.models.heat_filter import (
     FAST_B,
     FAST_R,
     LOG_TAU,
-    READ,
     SINK,
     SINK_B,
     SINK_R,
     SIZE,
     SOAK_R,
+    Belief,
 )
 
 _TREND_FADES_S = 300.0
+_LAST_POWER_FADES_S = 10.0
+
+_FIELDS = (
+    "sink_tau_s",
+    "soak_tau_s",
+    "soak_w",
+    "last_w",
+    "base_w",  # The recent mean power.
+    "max_w",
+    "air_k_per_s",
+    "sink_c",  # The core at base_w, less fast_k_per_w · base_w.
+    "sink_gap_k",  # What the sink has still to rise at base_w, and likewise the soak.
+    "soak_gap_k",
+    "fast_k_per_w",
+    "sink_k_per_w",
+    "slow_k_per_w",  # The sink's and the soak's together.
+)
+_RECORD = np.dtype([("mean", "f8", (SIZE,)), *((name, "f8") for name in _FIELDS)], align=True)
+Courses = Annotated[NDArray[Any], records(_RECORD)]
+Course = Any
 
 
-@dataclass(frozen=True)
-class Course:
-    """The filter's belief, brought up to now.
-
-    The response to a change of power is a straight line: through the model's curve at `base_w`
-    and at full power. A parabola learned over a narrow range is not safe to follow further.
-    """
-
-    mean: Floats
-    covariance: Floats
-    sink_tau_s: Floats
-    soak_tau_s: Floats
-    soak_w: Floats
-    last_w: Floats
-    base_w: Floats
-    """The recent mean power."""
-    max_w: Floats
-    air_k_per_s: Floats
-    sink_c: Floats
-    """The core at `base_w`, less `fast_k_per_w · base_w`."""
-    sink_gap_k: Floats
-    """What the sink has still to rise at `base_w`, and likewise the soak."""
-    soak_gap_k: Floats
-    fast_k_per_w: Floats
-    sink_k_per_w: Floats
-    slow_k_per_w: Floats
-    """The sink's and the soak's together."""
-
-    @classmethod
-    def of(
-        cls,
-        mean: Floats,
-        covariance: Floats,
-        taus_s: tuple[Floats, Floats],
-        powers_w: tuple[Floats, Floats, Floats, Floats],
-        air_k_per_s: Floats,
-    ) -> "Course":
-        x, (soak_w, _, base_w, max_w) = mean, powers_w
-        load, bend = np.minimum(base_w / max_w, 1.0), thermal.bend_w(base_w, max_w)
-        fast = np.maximum(x[FAST_R] - load * x[FAST_B], 0.5 * x[FAST_R])
-        sink = np.maximum(x[SINK_R] - load * x[SINK_B], 0.5 * x[SINK_R])
-        core_c = x[SINK] + x[SOAK_R] * soak_w + x[FAST_R] * base_w + x[FAST_B] * bend
-        return cls(
-            mean,
-            covariance,
-            *taus_s,
-            *powers_w,
-            air_k_per_s,
-            sink_c=core_c - fast * base_w,
-            sink_gap_k=x[AIR] + x[SINK_R] * base_w + x[SINK_B] * bend - x[SINK],
-            soak_gap_k=x[SOAK_R] * (base_w - soak_w),
-            fast_k_per_w=fast,
-            sink_k_per_w=sink,
-            slow_k_per_w=np.maximum(sink + x[SOAK_R], sink / 2),
-        )
-
-    def ahead(self, after_s: Floats) -> tuple[Floats, Floats]:
-        """For a column of times: the sink's rise at `base_w` (K), and the core's K per extra W."""
-        sink = thermal.settled(after_s, self.sink_tau_s)
-        soak = thermal.settled(after_s, self.soak_tau_s)
-        air_k = self.air_k_per_s * (_TREND_FADES_S * thermal.settled(after_s, _TREND_FADES_S))
-        rise_k = sink * self.sink_gap_k + soak * self.soak_gap_k + air_k
-        slow = sink * self.sink_k_per_w + soak * (self.slow_k_per_w - self.sink_k_per_w)
-        return rise_k, self.fast_k_per_w + slow
-
-    def variance_now_k2(self, power_w: Floats) -> Floats:
-        bend = thermal.bend_w(power_w, self.max_w)
-        row = np.array([np.ones_like(bend), power_w, bend, self.soak_w])
-        return _spread(row, self.covariance[READ, READ])
-
-    def variance_ahead_k2(self, after_s: float, power_w: Floats) -> Floats:
-        """`power_w` has a row for each power that is asked about, and so has the result."""
-        x, log_keep = self.mean, -after_s / self.sink_tau_s
-        row = np.empty((SIZE, *power_w.shape))
-        keep = row[SINK] = np.exp(log_keep)
-        share = row[AIR] = 1.0 - keep
-        bend = row[FAST_B] = thermal.bend_w(power_w, self.max_w)
-        row[FAST_R], row[SINK_R], row[SINK_B] = power_w, share * power_w, share * bend
-        row[SOAK_R] = thermal.lagged(self.soak_w, power_w, after_s, self.soak_tau_s)
-        gap_k = x[SINK_R] * power_w + x[SINK_B] * bend + (x[AIR] - x[SINK])
-        row[LOG_TAU] = gap_k * (keep * log_keep)
-        return _spread(row, self.covariance) + AIR_DRIFT_K2_PER_S * after_s
+def courses(
+    belief: Belief,
+    time_s: float,
+    base_w: Floats,
+    air_k_per_s: Floats,
+    max_w: Floats,
+    soak_tau_s: Floats,
+) -> Courses:
+    result = np.empty(len(base_w), _RECORD)
+    read = belief.mean, belief.soak_w, belief.power_w, time_s - belief.time_s
+    _chart(result, *read, base_w, air_k_per_s, max_w, soak_tau_s)
+    return result
 
 
-def _spread(row: Floats, covariance: Floats) -> Floats:
-    cross = np.einsum("i...n,ijn->j...n", row, covariance)
-    variance: Floats = np.maximum(np.einsum("j...,j...->...", cross, row), 0.0)
-    return variance
+@kernel
+def _chart(
+    result: Courses,
+    mean: Rows,
+    soak_w: Floats,
+    last_w: Floats,
+    age_s: Floats,
+    bases_w: Floats,
+    air_k_per_s: Floats,
+    max_w: Floats,
+    soak_tau_s: Floats,
+) -> None:
+    for n, base_w in enumerate(bases_w):
+        gpu = result[n]
+        x = gpu.mean
+        for i in range(SIZE):
+            x[i] = mean[i, n]
+        gpu.base_w, gpu.max_w, gpu.air_k_per_s = base_w, max_w[n], air_k_per_s[n]
+        gpu.sink_tau_s, gpu.soak_tau_s = math.exp(x[LOG_TAU]), soak_tau_s[n]
+        gpu.soak_w, gpu.last_w = soak_w[n], last_w[n]
+        settled_c = x[AIR] + thermal.rise_k(base_w, gpu.max_w, x[SINK_R], x[SINK_B])
+        if age_s[n] > 0:
+            # Since its last reading, a GPU has most likely drawn its recent mean.
+            x[SINK] = thermal.lagged(x[SINK], settled_c, age_s[n], gpu.sink_tau_s)
+            gpu.soak_w = thermal.lagged(gpu.soak_w, base_w, age_s[n], gpu.soak_tau_s)
+            gpu.last_w = thermal.lagged(gpu.last_w, base_w, age_s[n], _LAST_POWER_FADES_S)
+
+        load = min(base_w / gpu.max_w, 1.0)
+        gpu.fast_k_per_w = max(x[FAST_R] - load * x[FAST_B], 0.5 * x[FAST_R])
+        gpu.sink_k_per_w = max(x[SINK_R] - load * x[SINK_B], 0.5 * x[SINK_R])
+        gpu.slow_k_per_w = max(gpu.sink_k_per_w + x[SOAK_R], gpu.sink_k_per_w / 2)
+        fast_k = thermal.rise_k(base_w, gpu.max_w, x[FAST_R], x[FAST_B])
+        gpu.sink_c = x[SINK] + x[SOAK_R] * gpu.soak_w + fast_k - gpu.fast_k_per_w * base_w
+        gpu.sink_gap_k = settled_c - x[SINK]
+        gpu.soak_gap_k = x[SOAK_R] * (base_w - gpu.soak_w)
+
+
+@inlined
+def trend_s(after_s: thermal.Value) -> thermal.Value:
+    """For how many of these seconds the air keeps to its present rate."""
+    return _TREND_FADES_S * thermal.settled(after_s, _TREND_FADES_S)
+
+
+@inlined
+def ahead(gpu: Course, after_s: float, air_s: float) -> tuple[float, float]:
+    """The sink's rise at `base_w` (K), and the core's K per extra W. `air_s` is `trend_s`."""
+    sink, soak = thermal.settled(after_s, gpu.sink_tau_s), thermal.settled(after_s, gpu.soak_tau_s)
+    rise_k = sink * gpu.sink_gap_k + soak * gpu.soak_gap_k + gpu.air_k_per_s * air_s
+    slow = sink * gpu.sink_k_per_w + soak * (gpu.slow_k_per_w - gpu.sink_k_per_w)
+    return rise_k, gpu.fast_k_per_w + slow
+
+
+@inlined
+def variance_k2(gpu: Course, covariance: Floats, n: int, after_s: float, power_w: float) -> float:
+    """Of the core's temperature after that long at that power. `n` is the GPU's index."""
+    x, log_keep = gpu.mean, -after_s / gpu.sink_tau_s
+    keep, bend = math.exp(log_keep), thermal.bend_w(power_w, gpu.max_w)
+    share = 1.0 - keep
+    by_tau = (x[SINK_R] * power_w + x[SINK_B] * bend + (x[AIR] - x[SINK])) * (keep * log_keep)
+    soak_w = thermal.lagged(gpu.soak_w, power_w, after_s, gpu.soak_tau_s)
+    # By AIR, SINK_R, SINK_B, LOG_TAU, SINK, FAST_R, FAST_B and SOAK_R.
+    slopes = share, share * power_w, share * bend, by_tau, keep, power_w, bend, soak_w
+    total = 0.0
+    for i in range(SIZE):
+        row = 0.5 * covariance[i, i, n] * slopes[i]
+        for j in range(i):
+            row += covariance[i, j, n] * slopes[j]
+        total += 2 * row * slopes[i]
+    return max(total, 0.0) + AIR_DRIFT_K2_PER_S * after_s

@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats, Ints, Texts
+from coldaisle.config.compiled import kernel
 from coldaisle.config.layout import Layout
 from coldaisle.models import thermal
 from coldaisle.models.commands import Event
-from coldaisle.models.line_fit import Lines
+from coldaisle.models.line_fit import Lines, corrected
 
 _GPU_EXCESS_K = 5.0
 _SERVER_EXCESS_K = 7.0
@@ -67,23 +68,14 @@ class DegradationWatch:
 
     def follow(self, old: Wear, dt: Floats, power_w: Floats, known: Bools) -> Wear:
         """For every step. `known` marks a new reading of both temperature and power."""
-        known_s = dt * known
-        return Wear(
-            old.line,
-            thermal.lagged(old.warm_w, power_w, dt, self._tau_s),
-            (old.watched_s + known_s) * (dt <= _GAP_S),
-            old.unjudged_s + known_s,
-            old.score,
-            old.named_at_w,
-            old.with_server,
-            old.recovered_s,
-        )
+        spans = old.warm_w, old.watched_s, old.unjudged_s
+        warm_w, watched_s, unjudged_s = _follow(*spans, dt, power_w, known, self._tau_s)
+        verdicts = old.score, old.named_at_w, old.with_server, old.recovered_s
+        return Wear(old.line, warm_w, watched_s, unjudged_s, *verdicts)
 
     def due(self, wear: Wear, error_k: Floats) -> bool:
         """Wear is slow, so `judge` is needed at every step only while something looks wrong."""
-        waited = wear.unjudged_s >= _JUDGE_EVERY_S
-        suspect = (wear.score > 0.0) & (wear.named_at_w == 0.0)
-        return bool((waited | (error_k > _SUDDEN_K) | suspect).any())
+        return _due(wear.unjudged_s, wear.score, wear.named_at_w, error_k)
 
     def judge(
         self, old: Wear, temp_c: Floats, power_w: Floats, known: Bools, uuid: Texts
@@ -110,7 +102,7 @@ class DegradationWatch:
         score = np.minimum(score, _NAMING_SCORE)
 
         precision = (judged & ~named & (hot < 0.5)) * dt / _LINE_NOISE_K2_S
-        line = old.line.corrected(load_w, over_k, precision)
+        line = Lines(*corrected(old.line.terms, load_w, over_k, precision))
         wear = replace(old, line=line, unjudged_s=np.zeros(len(dt)), score=score)
         newly = (score >= _NAMING_SCORE) & ~named
         if not (newly.any() or named.any()):
@@ -160,6 +152,34 @@ class DegradationWatch:
                 event = Event("info", "cooling_recovered", subject, f"{name} cools as it used to")
             events[subject] = event
         return tuple(events.values())
+
+
+@kernel
+def _follow(
+    warm_w: Floats,
+    watched_s: Floats,
+    unjudged_s: Floats,
+    dts: Floats,
+    power_w: Floats,
+    known: Bools,
+    tau_s: Floats,
+) -> Floats:
+    after = np.empty((3, len(dts)))
+    for n, dt in enumerate(dts):
+        known_s = dt if known[n] else 0.0
+        after[0, n] = thermal.lagged(warm_w[n], power_w[n], dt, tau_s[n])
+        after[1, n] = watched_s[n] + known_s if dt <= _GAP_S else 0.0
+        after[2, n] = unjudged_s[n] + known_s
+    return after
+
+
+@kernel
+def _due(unjudged_s: Floats, score: Floats, named_at_w: Floats, error_k: Floats) -> bool:
+    for n in range(len(score)):
+        suspect = score[n] > 0.0 and named_at_w[n] == 0.0
+        if suspect or unjudged_s[n] >= _JUDGE_EVERY_S or error_k[n] > _SUDDEN_K:
+            return True
+    return False
 
 
 def _totals(values: Floats, counted: Bools, group: Ints) -> tuple[Floats, Floats]:

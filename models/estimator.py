@@ -1,26 +1,18 @@
 """Each GPU's hidden thermal state, its own cooling path and its time to throttle."""
 
+import math
 from dataclasses import astuple, dataclass, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats, Texts, missing
+from coldaisle.config.compiled import kernel
 from coldaisle.config.layout import Layout
-from coldaisle.models import thermal
 from coldaisle.models.commands import Event
-from coldaisle.models.course import Course
+from coldaisle.models.course import Courses, courses
 from coldaisle.models.degradation import DegradationWatch, Wear
-from coldaisle.models.heat_filter import (
-    AIR,
-    LOG_TAU,
-    PARAMETERS,
-    SINK,
-    SINK_B,
-    SINK_R,
-    Belief,
-    HeatFilter,
-)
+from coldaisle.models.heat_filter import PARAMETERS, Belief, HeatFilter, unseen_w
 from coldaisle.models.learned import LearnedPaths
 from coldaisle.models.limits import Gaps, Limits
 from coldaisle.models.line_fit import Lines
@@ -80,12 +72,9 @@ class Estimator:
         new = self._admit(read_s, gpus, inlet_c)
         old = self.state.tracks
 
-        dt = read_s - old.belief.time_s
-        fresh = dt > np.where(gpus.power_w == old.belief.power_w, _SAME_VALUE_S, _SAME_INSTANT_S)
-        has_temp, has_power = ~np.isnan(gpus.temp_c), ~np.isnan(gpus.power_w)
-        fresh = (fresh | new) & (has_temp | has_power)
-        whole = fresh & has_temp & has_power
-        dt = np.where(fresh, dt, 0.0)
+        last = old.belief.time_s, old.belief.power_w, old.whole_s
+        fresh, whole, spans = _news(*last, read_s, gpus.temp_c, gpus.power_w, new)
+        dt, metered_s, whole_s = spans
 
         belief = self._filter.step(old.belief, fresh, dt, gpus.temp_c, gpus.power_w, air_k)
         power_w = belief.power_w
@@ -95,8 +84,8 @@ class Estimator:
             wear, events = self._watch.judge(wear, gpus.temp_c, power_w, whole, self.state.uuid)
         tracks = Tracks(
             belief,
-            np.where(whole, read_s, old.whole_s),
-            old.recent.after(dt * has_power, power_w, self._max_w),
+            whole_s,
+            old.recent.after(metered_s, power_w, self._max_w),
             self._limits.step(old.gaps, fresh, dt, gpus, power_w),
             wear,
         )
@@ -159,47 +148,82 @@ class Estimator:
             self._watch.start(power_w, Lines(*of.healthy_line)),
         )
 
-    def _course(self, time_s: float) -> Course:
-        tracks, max_w = self.state.tracks, self._max_w
-        belief, base_w = tracks.belief, tracks.recent.mean_w
-        x, soak_w, last_w = belief.mean, belief.soak_w, belief.power_w
-        taus_s = np.exp(x[LOG_TAU]), self._filter.soak_tau_s
-        age_s = np.maximum(time_s - belief.time_s, 0)
-        if (age_s > 0).any():
-            # Since its last reading, a GPU has most likely drawn its recent mean.
-            x = x.copy()
-            target_c = x[AIR] + thermal.rise_k(base_w, max_w, x[SINK_R], x[SINK_B])
-            x[SINK] = thermal.lagged(x[SINK], target_c, age_s, taus_s[0])
-            soak_w = thermal.lagged(soak_w, base_w, age_s, taus_s[1])
-            last_w = thermal.lagged(last_w, base_w, age_s, 10.0)
-        powers_w = soak_w, last_w, base_w, max_w
-        return Course.of(x, belief.covariance, taus_s, powers_w, self.state.inlet.k_per_s)
-
     def _estimate(
         self, time_s: float, gpus: GpuReadings, events: tuple[Event, ...]
     ) -> ThermalEstimate:
-        course, tracks = self._course(time_s), self.state.tracks
-        belief, base_w, fast = tracks.belief, course.base_w, course.fast_k_per_w
-        limit = self._limits.of(tracks.gaps)
-        limit_c = limit.at_c(base_w)
-        doubt_k2 = belief.bias**2 * belief.noise_k2
-        if (blind_s := np.maximum(time_s - tracks.whole_s, 0.0)).any():
-            doubt_k2 += ((fast + course.slow_k_per_w) * self._filter.unseen_w(blind_s)) ** 2
+        state, tracks = self.state, self.state.tracks
+        belief, base_w, limit = tracks.belief, tracks.recent.mean_w, self._limits.of(tracks.gaps)
+        course = courses(
+            belief, time_s, base_w, state.inlet.k_per_s, self._max_w, self._filter.soak_tau_s
+        )
+        limits = limit.at_c(base_w), limit.at_c(base_w + limit.reach_w), limit.reach_w
+        (headroom_k, limit_k_per_w, doubt_k2), poor = _margins(
+            course, *limits, belief.bias, belief.noise_k2, time_s - tracks.whole_s
+        )
         return ThermalEstimate(
             throttling=gpus.throttling > 0,
-            warning=self.state.warnings.standing,
-            model_poor=(np.abs(belief.bias) > _POOR_BIAS) | (belief.noise_k2 > _POOR_NOISE_K2),
+            warning=state.warnings.standing,
+            model_poor=poor,
             degrading=tracks.wear.named_at_w > 0,
             events=events,
             course=course,
+            covariance=belief.covariance,
             limit=limit,
-            base_headroom_k=limit_c - course.sink_c - fast * base_w,
-            limit_k_per_w=np.maximum(limit.k_per_w(base_w, limit_c), -0.5 * fast),
+            base_headroom_k=headroom_k,
+            limit_k_per_w=limit_k_per_w,
             doubt_k2=doubt_k2,
             noise_k2=belief.noise_k2,
             burst_w=tracks.recent.burst_w,
             ceiling_w=np.fmin(gpus.enforced_cap_w, self._max_w),
         )
+
+
+@kernel
+def _news(
+    last_s: Floats,
+    last_w: Floats,
+    whole_s: Floats,
+    read_s: Floats,
+    temp_c: Floats,
+    power_w: Floats,
+    new: Bools,
+) -> tuple[Bools, Bools, Floats]:
+    """Which readings are fresh, and which have both a temperature and a power too.
+
+    Then three rows: the time since the last, the same where there is a power, and `whole_s`.
+    """
+    count = len(read_s)
+    fresh, whole, spans = np.empty(count, np.bool_), np.empty(count, np.bool_), np.empty((3, count))
+    for n in range(count):
+        dt = read_s[n] - last_s[n]
+        later = dt > (_SAME_VALUE_S if power_w[n] == last_w[n] else _SAME_INSTANT_S) or new[n]
+        seen, metered = later and not math.isnan(temp_c[n]), later and not math.isnan(power_w[n])
+        fresh[n], whole[n] = seen or metered, seen and metered
+        spans[0, n], spans[1, n] = dt if fresh[n] else 0.0, dt if metered else 0.0
+        spans[2, n] = read_s[n] if whole[n] else whole_s[n]
+    return fresh, whole, spans
+
+
+@kernel
+def _margins(
+    course: Courses,
+    limit_c: Floats,
+    reached_c: Floats,
+    reach_w: Floats,
+    bias: Floats,
+    noise_k2: Floats,
+    blind_s: Floats,
+) -> tuple[Floats, Bools]:
+    """An estimate's `base_headroom_k`, `limit_k_per_w` and `doubt_k2`, and its `model_poor`."""
+    margins, poor = np.empty((3, len(course))), np.empty(len(course), np.bool_)
+    for n in range(len(course)):
+        gpu = course[n]
+        unseen_k = (gpu.fast_k_per_w + gpu.slow_k_per_w) * unseen_w(max(blind_s[n], 0.0), gpu.max_w)
+        margins[0, n] = limit_c[n] - gpu.sink_c - gpu.fast_k_per_w * gpu.base_w
+        margins[1, n] = max(-0.5 * gpu.fast_k_per_w, (limit_c[n] - reached_c[n]) / reach_w[n])
+        margins[2, n] = bias[n] ** 2 * noise_k2[n] + unseen_k**2
+        poor[n] = abs(bias[n]) > _POOR_BIAS or noise_k2[n] > _POOR_NOISE_K2
+    return margins, poor
 
 
 def _where(chosen: Bools, new: _Arrays, old: _Arrays) -> _Arrays:

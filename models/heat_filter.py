@@ -1,15 +1,17 @@
 """An extended Kalman filter on `models.thermal`, for every GPU at once.
 
 It tracks two temperatures and learns six parameters for each GPU. The GPU is the last axis of
-every array, so each line below is one pass over contiguous memory. The priors and the noise levels
-were fitted once, to five recorded logs together (docs/estimation.md).
+every array. The priors and the noise levels were fitted once, to five recorded logs together
+(docs/estimation.md).
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats
+from coldaisle.config.compiled import Matrices, Rows, inlined, kernel
 from coldaisle.config.layout import Layout
 from coldaisle.models import thermal
 
@@ -17,11 +19,11 @@ from coldaisle.models import thermal
 AIR, SINK_R, SINK_B, LOG_TAU, SINK, FAST_R, FAST_B, SOAK_R = range(8)
 SIZE = 8
 PARAMETERS = np.array([SINK_R, SINK_B, LOG_TAU, FAST_R, FAST_B, SOAK_R])
-MOVING, READ = slice(AIR, SINK + 1), slice(SINK, SIZE)
 
 AIR_DRIFT_K2_PER_S = 0.002
 _SINK_DRIFT_K2_PER_S = 0.03
 _PARAMETER_DRIFT_PER_S = 3e-6
+_LONGEST_DRIFT_S = 1e4
 _SOAK_SHARE = 0.427
 _UNKNOWN_AIR_C, _UNKNOWN_AIR_SD_K = 27.0, 5.4
 _PREHEAT_K, _PREHEAT_SD_K = 3.0, 4.0
@@ -77,8 +79,7 @@ class HeatFilter:
         highest = [30 * slow, 5 * slow, log_tau + 1.3, 30 * fast, 5 * fast, 30 * slow]
         self._lowest = _all_rows(np.array(lowest), -np.inf)
         self._highest = _all_rows(np.array(highest), np.inf)
-        self._fast_k2_per_w2, self._ramp_s = fast**2, self.soak_tau_s / 6
-        self._unseen_w, self._ones = 0.3 * self.max_w, np.ones(layout.gpu_count)
+        self._fast_k_per_w = fast
 
     def start(
         self, time_s: Floats, power_w: Floats, inlet_c: Floats, mean: Floats, covariance: Floats
@@ -90,8 +91,10 @@ class HeatFilter:
         x[PARAMETERS], cov[PARAMETERS[:, None], PARAMETERS] = mean, covariance
         x[AIR] = np.where(blind, _UNKNOWN_AIR_C, inlet_c + _PREHEAT_K)
         cov[AIR, AIR] = np.where(blind, _UNKNOWN_AIR_SD_K, _PREHEAT_SD_K) ** 2
-        self._move_sink(x, cov, np.full(count, 1e6), power_w)
-        cov[SINK, SINK] += _UNSETTLED_SD_K**2
+        row = np.array([np.ones(count), power_w, thermal.bend_w(power_w, self.max_w)])
+        x[SINK] = (row * x[:LOG_TAU]).sum(axis=0)
+        cov[SINK] = cov[:, SINK] = (row[:, None] * cov[:LOG_TAU]).sum(axis=0)
+        cov[SINK, SINK] = (row * cov[SINK, :LOG_TAU]).sum(axis=0) + _UNSETTLED_SD_K**2
         jitter, noise = (0.02 * self.max_w) ** 2, np.full(count, _FIRST_NOISE_K2)
         zero = np.zeros(count)
         return Belief(time_s, x, cov, power_w, power_w, jitter, noise, zero, zero)
@@ -100,94 +103,162 @@ class HeatFilter:
         self, old: Belief, fresh: Bools, dt: Floats, temp_c: Floats, power_w: Floats, air_k: Floats
     ) -> Belief:
         """Advance the `fresh` GPUs by `dt` to their readings, and everyone's air by `air_k`."""
-        trained = fresh & ~np.isnan(temp_c + power_w)
-        # Masks are a quarter of the work, and as a rule every GPU has a whole new reading.
-        whole = bool(trained.all())
-        power, span_s = power_w, dt
-        if not whole:
-            metered, seen = fresh & ~np.isnan(power_w), fresh & ~np.isnan(temp_c)
-            power = np.where(metered, power_w, old.power_w)
-            span_s = np.where(metered, dt, 1e6 * fresh)
-        change_w2, unseen_w2 = (power - old.power_w) ** 2, self.unseen_w(span_s) ** 2
-        jitter = old.jitter_w2 + (0.5 * change_w2 - old.jitter_w2) / _NOISE_READINGS
-        if not whole:
-            jitter = np.where(metered, jitter, old.jitter_w2)
-
-        x, cov = old.mean.copy(), old.covariance.copy()
-        x[AIR] += air_k
-        felt = thermal.felt_w(old.power_w, power, dt, self._ramp_s)
-        soak = thermal.lagged(old.soak_w, felt, dt, self.soak_tau_s)
-        share = self._move_sink(x, cov, dt, felt)
-        cov[SINK, SINK] += (share * x[SINK_R]) ** 2 * (1.2 * jitter + 0.2 * change_w2 + unseen_w2)
-        self._drift(cov, dt, old)
-
-        row = np.array([self._ones, power, thermal.bend_w(power, self.max_w), soak])
-        error = temp_c - np.einsum("in,in->n", row, x[READ])
-        cross = np.einsum("in,ijn->jn", row, cov[READ])
-        # Temperature and power are not sampled at the same instant, which matters at a step.
-        total_k2 = np.einsum("in,in->n", row, cross[READ]) + old.noise_k2
-        total_k2 += 0.6 * self._fast_k2_per_w2 * change_w2
-        if not whole:
-            error = np.where(seen, error, 0.0)
-            total_k2 += ~metered * self._fast_k2_per_w2 * unseen_w2
-        surprise = error / np.sqrt(total_k2)
-        weight = 1.0 / (total_k2 + error**2 / _OUTLIER_SD2)
-        noise = old.noise_k2 * (np.minimum(surprise**2, 9.0) + (_NOISE_READINGS - 1))
-        noise = np.maximum(noise / _NOISE_READINGS, _LEAST_NOISE_K2)
-        bias = old.bias + _BIAS_WEIGHT * (np.minimum(np.maximum(surprise, -4.0), 4.0) - old.bias)
-        if not whole:
-            _correct_sink(x, cov, cross, error, weight * (seen & ~metered))
-            weight *= trained
-            noise, bias = np.where(trained, (noise, bias), (old.noise_k2, old.bias))
-        self._correct(x, cov, cross, error, weight)
-        return Belief(old.time_s + dt, x, cov, power, soak, jitter, noise, bias, error)
-
-    def unseen_w(self, span_s: Floats) -> Floats:
-        """How far the mean power over a span may lie from samples at its ends."""
-        return self._unseen_w * span_s / (span_s + 240.0)
-
-    def _move_sink(self, x: Floats, cov: Floats, dt: Floats, power_w: Floats) -> Floats:
-        """Only the sink moves, so the Jacobian is the identity but for one row."""
-        log_keep = -dt / np.exp(x[LOG_TAU])
-        keep = np.exp(log_keep)
-        share = 1.0 - keep
-        bend = thermal.bend_w(power_w, self.max_w)
-        gap = x[AIR] + x[SINK_R] * power_w + x[SINK_B] * bend - x[SINK]
-        x[SINK] += share * gap
-        row = np.array([share, share * power_w, share * bend, gap * keep * log_keep, keep])
-        cross = np.einsum("in,ijn->jn", row, cov[MOVING])
-        cross[SINK] = np.einsum("in,in->n", row, cross[MOVING])
-        cov[SINK] = cov[:, SINK] = cross
-        return np.asarray(share)
-
-    def _drift(self, cov: Floats, dt: Floats, old: Belief) -> None:
-        diagonal = cov.reshape(SIZE * SIZE, -1)[:: SIZE + 1]
-        span = np.minimum(dt, 1e4)
-        # Under a steady load little can be learned; doubt then returns to the prior and no further.
-        diagonal += _PARAMETER_DRIFT_PER_S * span * np.maximum(self._prior_variance - diagonal, 0.0)
-        diagonal[AIR] += AIR_DRIFT_K2_PER_S * span
-        diagonal[SINK] += _SINK_DRIFT_K2_PER_S * np.minimum(dt, 30.0)
-        # A run of errors on one side means that something has changed: follow the readings.
-        upset_k2 = np.maximum(np.abs(old.bias) - 1.0, 0.0) ** 2 * old.noise_k2 * np.minimum(dt, 5.0)
-        diagonal[AIR] += upset_k2
-        diagonal[SINK] += 0.25 * upset_k2
-
-    def _correct(
-        self, x: Floats, cov: Floats, cross: Floats, error: Floats, weight: Floats
-    ) -> None:
-        x += cross * (weight * error)
-        # The same factor on both sides keeps the covariance exactly symmetric.
-        root = cross * np.sqrt(weight)
-        cov -= np.einsum("in,jn->ijn", root, root)
-        np.minimum(np.maximum(x, self._lowest, out=x), self._highest, out=x)
+        before = old.power_w, old.soak_w, old.jitter_w2, old.noise_k2, old.bias
+        bounds = self._prior_variance, self._lowest, self._highest
+        gpus = self.max_w, self.soak_tau_s, self._fast_k_per_w
+        mean, covariance, rest = _step(
+            old.mean, old.covariance, *before, fresh, dt, temp_c, power_w, air_k, *gpus, *bounds
+        )
+        return Belief(old.time_s + dt, mean, covariance.transpose(1, 2, 0), *rest)
 
 
-def _correct_sink(x: Floats, cov: Floats, cross: Floats, error: Floats, weight: Floats) -> None:
+@inlined
+def unseen_w(span_s: float, max_w: float) -> float:
+    """How far the mean power over a span may lie from samples at its ends."""
+    return 0.3 * max_w * span_s / (span_s + 240.0)
+
+
+@inlined
+def _move_sink(
+    x: Floats, cov: Floats, cross: Floats, dt: float, power_w: float, max_w: float
+) -> float:
+    """Only the sink moves, so the Jacobian is the identity but for one row."""
+    log_keep = -dt / math.exp(x[LOG_TAU])
+    keep = math.exp(log_keep)
+    share = 1.0 - keep
+    bend = thermal.bend_w(power_w, max_w)
+    gap = x[AIR] + x[SINK_R] * power_w + x[SINK_B] * bend - x[SINK]
+    x[SINK] += share * gap
+    by_tau = gap * keep * log_keep
+    for j in range(SIZE):
+        settled = cov[AIR, j] + power_w * cov[SINK_R, j] + bend * cov[SINK_B, j]
+        cross[j] = share * settled + by_tau * cov[LOG_TAU, j] + keep * cov[SINK, j]
+    settled = cross[AIR] + power_w * cross[SINK_R] + bend * cross[SINK_B]
+    cross[SINK] = share * settled + by_tau * cross[LOG_TAU] + keep * cross[SINK]
+    for j in range(SIZE):
+        cov[SINK, j] = cov[j, SINK] = cross[j]
+    return share
+
+
+@inlined
+def _drift(cov: Floats, dt: float, bias: float, noise_k2: float) -> None:
+    # A run of errors on one side means that something has changed: follow the readings.
+    upset_k2 = max(abs(bias) - 1.0, 0.0) ** 2 * noise_k2 * min(dt, 5.0)
+    cov[AIR, AIR] += AIR_DRIFT_K2_PER_S * min(dt, _LONGEST_DRIFT_S) + upset_k2
+    cov[SINK, SINK] += _SINK_DRIFT_K2_PER_S * min(dt, 30.0) + 0.25 * upset_k2
+
+
+@inlined
+def _expect(
+    x: Floats, cov: Floats, cross: Floats, power_w: float, max_w: float, soak_w: float
+) -> tuple[float, float]:
+    """The core's temperature and its variance. `cross` gets its covariance with each state."""
+    bend = thermal.bend_w(power_w, max_w)
+    for j in range(SIZE):
+        fast = power_w * cov[FAST_R, j] + bend * cov[FAST_B, j]
+        cross[j] = cov[SINK, j] + fast + soak_w * cov[SOAK_R, j]
+    return (
+        x[SINK] + power_w * x[FAST_R] + bend * x[FAST_B] + soak_w * x[SOAK_R],
+        cross[SINK] + power_w * cross[FAST_R] + bend * cross[FAST_B] + soak_w * cross[SOAK_R],
+    )
+
+
+@inlined
+def _correct(x: Floats, cov: Floats, cross: Floats, error_k: float, weight: float) -> None:
+    for i in range(SIZE):
+        x[i] += cross[i] * (weight * error_k)
+        for j in range(SIZE):
+            # In this order, the covariance stays exactly symmetric.
+            cov[i, j] -= cross[i] * cross[j] * weight
+
+
+@inlined
+def _correct_sink(x: Floats, cov: Floats, cross: Floats, error_k: float, weight: float) -> None:
     """Without the power, a temperature corrects the sink alone and teaches nothing."""
     gain = cross[SINK] * weight
-    x[SINK] += gain * error
-    cov[SINK] -= gain * cross
-    cov[:, SINK] = cov[SINK]
+    x[SINK] += gain * error_k
+    for j in range(SIZE):
+        cov[SINK, j] = cov[j, SINK] = cov[SINK, j] - gain * cross[j]
+
+
+@kernel
+def _step(
+    old_mean: Rows,
+    old_covariance: Matrices,
+    old_power_w: Floats,
+    old_soak_w: Floats,
+    old_jitter_w2: Floats,
+    old_noise_k2: Floats,
+    old_bias: Floats,
+    fresh: Bools,
+    dts: Floats,
+    temp_c: Floats,
+    power_w: Floats,
+    air_k: Floats,
+    max_w: Floats,
+    soak_tau_s: Floats,
+    fast_k_per_w: Floats,
+    prior_variance: Rows,
+    lowest: Rows,
+    highest: Rows,
+) -> tuple[Floats, Floats, Floats]:
+    """The mean, the covariance with each GPU's together in memory, and the rest of a `Belief`."""
+    count = len(fresh)
+    mean, covariance = np.empty((SIZE, count)), np.empty((count, SIZE, SIZE))
+    rest, x, cross = np.empty((6, count)), np.empty(SIZE), np.empty(SIZE)
+    cov = np.empty((SIZE, SIZE))
+    for n in range(count):
+        dt, drift = dts[n], _PARAMETER_DRIFT_PER_S * min(dts[n], _LONGEST_DRIFT_S)
+        for i in range(SIZE):
+            x[i] = old_mean[i, n]
+            for j in range(SIZE):
+                cov[i, j] = old_covariance[i, j, n]
+        x[AIR] += air_k[n]
+        last_w = power = old_power_w[n]
+        soak, jitter, noise, bias = old_soak_w[n], old_jitter_w2[n], old_noise_k2[n], old_bias[n]
+        error = 0.0
+
+        if fresh[n]:
+            metered = not math.isnan(power_w[n])
+            if metered:
+                power = power_w[n]
+                jitter += (0.5 * (power - last_w) ** 2 - jitter) / _NOISE_READINGS
+            change_w2 = (power - last_w) ** 2
+            unseen_w2 = unseen_w(dt if metered else 1e6, max_w[n]) ** 2
+            felt = thermal.felt_w(last_w, power, dt, soak_tau_s[n] / 6)
+            soak = thermal.lagged(soak, felt, dt, soak_tau_s[n])
+            share = _move_sink(x, cov, cross, dt, felt, max_w[n])
+            felt_w2 = 1.2 * jitter + 0.2 * change_w2 + unseen_w2
+            cov[SINK, SINK] += (share * x[SINK_R]) ** 2 * felt_w2
+            _drift(cov, dt, bias, noise)
+            # Under a steady load little can be learned: doubt returns to the prior, and no further.
+            for i in range(SIZE):
+                cov[i, i] += drift * max(prior_variance[i, n] - cov[i, i], 0.0)
+
+            if not math.isnan(temp_c[n]):
+                core_c, total_k2 = _expect(x, cov, cross, power, max_w[n], soak)
+                # Temperature and power are not sampled at one instant, which matters at a step.
+                total_k2 += noise + fast_k_per_w[n] ** 2 * (
+                    0.6 * change_w2 if metered else unseen_w2
+                )
+                error = temp_c[n] - core_c
+                weight = 1.0 / (total_k2 + error**2 / _OUTLIER_SD2)
+                if metered:
+                    _correct(x, cov, cross, error, weight)
+                    surprise = error / math.sqrt(total_k2)
+                    noise *= (min(surprise**2, 9.0) + _NOISE_READINGS - 1) / _NOISE_READINGS
+                    noise = max(noise, _LEAST_NOISE_K2)
+                    bias += _BIAS_WEIGHT * (min(max(surprise, -4.0), 4.0) - bias)
+                else:
+                    _correct_sink(x, cov, cross, error, weight)
+
+        for i in range(SIZE):
+            mean[i, n] = min(max(x[i], lowest[i, n]), highest[i, n])
+            for j in range(SIZE):
+                covariance[n, i, j] = cov[i, j]
+        for i, value in enumerate((power, soak, jitter, noise, bias, error)):
+            rest[i, n] = value
+    return mean, covariance, rest
 
 
 def _all_rows(parameters: Floats, otherwise: float) -> Floats:

@@ -1,24 +1,27 @@
 """The estimator's forecast, set beside what then happened."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.config.arrays import Floats, fill, missing
+from coldaisle.config.arrays import Floats, missing
+from coldaisle.config.compiled import Matrices, Rows, kernel
 from coldaisle.models import thermal
+from coldaisle.models.course import Courses
 from coldaisle.models.heat_filter import AIR, FAST_B, FAST_R, SINK, SINK_B, SINK_R, SOAK_R
 from coldaisle.models.throttle import ThermalEstimate
 
 _OLDEST_HORIZONS = 4
 _SLACK_S = 1e-6
+_POWER, _SOAK, _LEAD, _FELT, _BEND = range(5)
 
 
 @dataclass(frozen=True)
 class _Origin:
     time_s: float
-    mean: Floats
-    sink_tau_s: Floats
+    course: Courses
     soak_lead_w: Floats
     """The estimator's soak, less the hindcast's running one. It fades whatever the power does."""
 
@@ -40,28 +43,22 @@ class Hindcast:
         nothing but the site's constants.
         """
         course, origins = estimate.course, self._origins
-        before_w = self._power_w
-        power_w = self._power_w = fill(power_w, before_w)
         dt = time_s - origins[-1].time_s if origins else 0.0
-        felt_w = thermal.felt_w(before_w, power_w, dt, course.soak_tau_s / 6)
-        self._keep(time_s, felt_w, thermal.bend_w(felt_w, course.max_w))
-        self._soak_w = thermal.lagged(self._soak_w, fill(felt_w, 0.0), dt, course.soak_tau_s)
-        lead_w = course.soak_w - self._soak_w
-        origins.append(_Origin(time_s, course.mean, course.sink_tau_s, lead_w))
+        now = _follow(course, dt, self._power_w, self._soak_w, power_w)
+        self._power_w, self._soak_w = now[_POWER], now[_SOAK]
+        self._keep(time_s, now[_FELT:])
+        origins.append(_Origin(time_s, course, now[_LEAD]))
 
         due_s = time_s - self._horizon_s + _SLACK_S
         while len(origins) > 1 and origins[1].time_s <= due_s:
             origins.popleft()
-        origin, x = origins[0], origins[0].mean
+        origin, first = origins[0], self._end - len(origins)
         if not time_s - _OLDEST_HORIZONS * self._horizon_s <= origin.time_s <= due_s:
             return missing(len(power_w))
+        since = self._times_s[first : self._end], self._felt_w[first : self._end]
+        return _core_c(origin.course, origin.soak_lead_w, *since, now)
 
-        lead_w = origin.soak_lead_w * np.exp((origin.time_s - time_s) / course.soak_tau_s)
-        core_c: Floats = self._sink_c(origin) + x[SOAK_R] * (self._soak_w + lead_w)
-        core_c += thermal.rise_k(power_w, course.max_w, x[FAST_R], x[FAST_B])
-        return core_c
-
-    def _keep(self, time_s: float, felt_w: Floats, bend_w: Floats) -> None:
+    def _keep(self, time_s: float, felt_w: Floats) -> None:
         if self._end == len(self._times_s):
             kept = len(self._origins)
             self._times_s, self._felt_w = (
@@ -70,14 +67,41 @@ class Hindcast:
             )
             self._end = kept
         self._times_s[self._end] = time_s
-        self._felt_w[self._end] = felt_w, bend_w
+        self._felt_w[self._end] = felt_w
         self._end += 1
 
-    def _sink_c(self, origin: _Origin) -> Floats:
-        first, x = self._end - len(self._origins), origin.mean
-        times_s = self._times_s[first : self._end]
-        left = np.exp(np.multiply.outer(times_s - times_s[-1], 1.0 / origin.sink_tau_s))
-        felt_w = np.einsum("kn,kin->in", left[1:] - left[:-1], self._felt_w[first + 1 : self._end])
-        sink_c: Floats = x[AIR] + left[0] * (x[SINK] - x[AIR])
-        sink_c += x[SINK_R] * felt_w[0] + x[SINK_B] * felt_w[1]
-        return sink_c
+
+@kernel
+def _follow(
+    course: Courses, dt: float, before_w: Floats, soak_w: Floats, power_w: Floats
+) -> Floats:
+    now = np.empty((5, len(course)))
+    for n in range(len(course)):
+        gpu = course[n]
+        now[_POWER, n] = before_w[n] if math.isnan(power_w[n]) else power_w[n]
+        felt_w = thermal.felt_w(before_w[n], now[_POWER, n], dt, gpu.soak_tau_s / 6)
+        now[_FELT, n], now[_BEND, n] = felt_w, thermal.bend_w(felt_w, gpu.max_w)
+        heat_w = 0.0 if math.isnan(felt_w) else felt_w
+        now[_SOAK, n] = thermal.lagged(soak_w[n], heat_w, dt, gpu.soak_tau_s)
+        now[_LEAD, n] = gpu.soak_w - now[_SOAK, n]
+    return now
+
+
+@kernel
+def _core_c(
+    origin: Courses, lead_w: Floats, times_s: Floats, felt_w: Matrices, now: Rows
+) -> Floats:
+    core_c = np.empty(len(origin))
+    for n in range(len(origin)):
+        gpu = origin[n]
+        x, sink_c, dt, share = gpu.mean, gpu.mean[SINK], 0.0, 0.0
+        for k in range(1, len(times_s)):
+            if times_s[k] - times_s[k - 1] != dt:
+                dt = times_s[k] - times_s[k - 1]
+                share = thermal.settled(dt, gpu.sink_tau_s)
+            settled_c = x[AIR] + x[SINK_R] * felt_w[k, 0, n] + x[SINK_B] * felt_w[k, 1, n]
+            sink_c += share * (settled_c - sink_c)
+        soak_w = now[_SOAK, n] + lead_w[n] * math.exp((times_s[0] - times_s[-1]) / gpu.soak_tau_s)
+        fast_k = thermal.rise_k(now[_POWER, n], gpu.max_w, x[FAST_R], x[FAST_B])
+        core_c[n] = sink_c + x[SOAK_R] * soak_w + fast_k
+    return core_c

@@ -4,13 +4,15 @@ Memory, and whatever lies behind a reported margin, run above the core by a gap 
 the power and drifts with the kind of work. Each gap is tracked as a line in the power.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats
+from coldaisle.config.compiled import BoolRows, Rows, kernel
 from coldaisle.config.layout import Layout
-from coldaisle.models.line_fit import Lines
+from coldaisle.models.line_fit import Lines, corrected
 from coldaisle.models.snapshot import GpuReadings
 
 MEMORY, MARGIN = 0, 1
@@ -43,17 +45,10 @@ class Limits:
 
     def step(self, old: Gaps, fresh: Bools, dt: Floats, gpus: GpuReadings, power_w: Floats) -> Gaps:
         gap_k = np.array([gpus.memory_c, self._core_c - gpus.margin_k]) - gpus.temp_c
-        seen = fresh & ~np.isnan(gap_k)
-        if not seen.any():
-            return old
-        span_s = np.minimum(dt, 600) * seen
-        room = np.maximum(self._slope_variance - old.lines.slope_variance, 0)
-        lines = old.lines.loosened(_DRIFT_K2_PER_S * span_s, _SLOPE_DRIFT_PER_S * span_s * room)
-        power_w = np.where(seen, power_w, 0)
-        error_k = np.where(seen, gap_k - lines.at(power_w), 0)
-        most_k = np.where(old.reported, _BIGGEST_STEP_K, np.inf)
-        error_k = np.minimum(np.maximum(error_k, -most_k), most_k)
-        return Gaps(lines.corrected(power_w, error_k, seen / _NOISE_K2), old.reported | seen)
+        terms, reported = _follow(
+            *old.lines.terms, old.reported, fresh, dt, gap_k, power_w, self._slope_variance
+        )
+        return Gaps(Lines(*terms), reported)
 
     def of(self, gaps: Gaps) -> "CoreLimit":
         return CoreLimit(gaps, self._limits_c, self._reach_w)
@@ -66,22 +61,69 @@ class CoreLimit:
     gaps: Gaps
     limits_c: Floats
     reach_w: Floats
+    """How far above the recent power to look for whichever limit comes to bind."""
 
     def above_core_k(self, power_w: Floats) -> Floats:
         return np.where(self.gaps.reported, self.gaps.lines.at(power_w), np.nan)
 
     def at_c(self, power_w: Floats) -> Floats:
-        least_c: Floats = self.limits_c[MARGIN]
-        if self.gaps.reported.any():
-            each_c = self.limits_c - self.above_core_k(power_w)
-            least_c = np.fmin(np.fmin(each_c[MEMORY], each_c[MARGIN]), least_c)
-        return least_c
+        lines = self.gaps.lines
+        return _least_c(lines.offset, lines.slope, self.gaps.reported, self.limits_c, power_w)
 
     def memory_first(self, power_w: Floats) -> Bools:
         memory_c = self.limits_c[MEMORY] - self.above_core_k(power_w)[MEMORY]
         first: Bools = memory_c < self.limits_c[MARGIN]
         return first
 
-    def k_per_w(self, power_w: Floats, limit_c: Floats) -> Floats:
-        """How fast the limit falls from `limit_c` as the power rises, whichever comes to bind."""
-        return (limit_c - self.at_c(power_w + self.reach_w)) / self.reach_w
+
+@kernel
+def _follow(
+    offset: Rows,
+    slope: Rows,
+    offset_variance: Rows,
+    covariance: Rows,
+    slope_variance: Rows,
+    reported: BoolRows,
+    fresh: Bools,
+    dt: Floats,
+    gap_k: Rows,
+    power_w: Floats,
+    prior_variance: Floats,
+) -> tuple[Floats, Bools]:
+    terms, now_reported = np.empty((5, *gap_k.shape)), np.empty(gap_k.shape, np.bool_)
+    for row in (MEMORY, MARGIN):
+        for n in range(len(fresh)):
+            at = row, n
+            seen = fresh[n] and not math.isnan(gap_k[at])
+            span_s = min(dt[n], 600.0) if seen else 0.0
+            room = max(prior_variance[n] - slope_variance[at], 0.0)
+            line: tuple[float, ...] = (
+                offset[at],
+                slope[at],
+                offset_variance[at] + _DRIFT_K2_PER_S * span_s,
+                covariance[at],
+                slope_variance[at] + _SLOPE_DRIFT_PER_S * span_s * room,
+            )
+            if seen:
+                error_k = gap_k[at] - (offset[at] + slope[at] * power_w[n])
+                if reported[at]:
+                    error_k = min(max(error_k, -_BIGGEST_STEP_K), _BIGGEST_STEP_K)
+                line = corrected(line, power_w[n], error_k, 1 / _NOISE_K2)
+            for i, value in enumerate(line):
+                terms[i, row, n] = value
+            now_reported[at] = reported[at] or seen
+    return terms, now_reported
+
+
+@kernel
+def _least_c(
+    offset: Rows, slope: Rows, reported: BoolRows, limits_c: Rows, power_w: Floats
+) -> Floats:
+    least_c = np.empty(len(power_w))
+    for n in range(len(power_w)):
+        least_c[n] = limits_c[MARGIN, n]
+        for row in (MEMORY, MARGIN):
+            if reported[row, n]:
+                gap_k = offset[row, n] + slope[row, n] * power_w[n]
+                least_c[n] = min(least_c[n], limits_c[row, n] - gap_k)
+    return least_c

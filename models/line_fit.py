@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from coldaisle.config.arrays import Floats
+from coldaisle.config.compiled import inlined
+from coldaisle.models.thermal import Value
 
 
 @dataclass(frozen=True)
@@ -21,25 +23,25 @@ class Lines:
     def variance_at(self, x: Floats) -> Floats:
         return self.offset_variance + x * (2 * self.covariance + x * self.slope_variance)
 
-    def loosened(self, offset_variance: Floats, slope_variance: Floats) -> "Lines":
-        return Lines(
-            self.offset,
-            self.slope,
-            self.offset_variance + offset_variance,
-            self.covariance,
-            self.slope_variance + slope_variance,
-        )
+    @property
+    def terms(self) -> tuple[Floats, Floats, Floats, Floats, Floats]:
+        return self.offset, self.slope, self.offset_variance, self.covariance, self.slope_variance
 
-    def corrected(self, x: Floats, error: Floats, precision: Floats) -> "Lines":
-        """`error` is a reading less `at(x)`. Where `precision` (1/variance) is 0, nothing moves."""
-        with_offset = self.offset_variance + self.covariance * x
-        with_slope = self.covariance + self.slope_variance * x
-        weight = precision / (1 + precision * (with_offset + with_slope * x))
-        offset_gain, slope_gain = with_offset * weight, with_slope * weight
-        return Lines(
-            self.offset + offset_gain * error,
-            self.slope + slope_gain * error,
-            self.offset_variance - offset_gain * with_offset,
-            self.covariance - offset_gain * with_slope,
-            self.slope_variance - slope_gain * with_slope,
-        )
+
+@inlined
+def corrected(
+    terms: tuple[Value, ...], x: Value, error: Value, precision: Value
+) -> tuple[Value, ...]:
+    """`error` is a reading less the line at `x`. Where `precision` (1/variance) is 0, it stays."""
+    offset, slope, offset_variance, covariance, slope_variance = terms
+    with_offset = offset_variance + covariance * x
+    with_slope = covariance + slope_variance * x
+    weight = precision / (1 + precision * (with_offset + with_slope * x))
+    offset_gain, slope_gain = with_offset * weight, with_slope * weight
+    return (
+        offset + offset_gain * error,
+        slope + slope_gain * error,
+        offset_variance - offset_gain * with_offset,
+        covariance - offset_gain * with_slope,
+        slope_variance - slope_gain * with_slope,
+    )

@@ -1,10 +1,12 @@
 """What each GPU's power and inlet air have lately been doing, which forecasts carry forward."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from coldaisle.config.arrays import Floats, missing
+from coldaisle.config.compiled import kernel
 from coldaisle.models import thermal
 
 _QUICK_S, _MEAN_S, _BURST_S = 4.0, 120.0, 600.0
@@ -28,18 +30,38 @@ class RecentPower:
         return cls(power_w, power_w, zero, 0.005 * max_w, zero)
 
     def after(self, dt: Floats, power_w: Floats, max_w: Floats) -> "RecentPower":
-        band_w = 8 * self.burst_w + 0.01 * max_w
-        quick = thermal.settled(dt, _QUICK_S)
-        quick_w = self.quick_w + quick * (power_w - self.quick_w)
-        calm_w = thermal.lagged(self.mean_w, power_w, dt, self.steady_s + 2)
-        mean_w = np.minimum(np.maximum(calm_w, quick_w - band_w), quick_w + band_w)
-        steady_s = np.minimum(self.steady_s + dt / 2, _MEAN_S)
-        steady_s = np.where(mean_w == calm_w, steady_s, self.steady_s * (1 - quick) ** 6)
+        old = self.quick_w, self.mean_w, self.steady_s, self.burst_w, self.watched_s
+        return RecentPower(*_power_after(*old, dt, power_w, max_w))
+
+
+@kernel
+def _power_after(
+    quick_w: Floats,
+    mean_w: Floats,
+    steady_s: Floats,
+    burst_w: Floats,
+    watched_s: Floats,
+    dts: Floats,
+    power_w: Floats,
+    max_w: Floats,
+) -> Floats:
+    after = np.empty((5, len(dts)))
+    for n, dt in enumerate(dts):
+        band_w = 8 * burst_w[n] + 0.01 * max_w[n]
+        share = thermal.settled(dt, _QUICK_S)
+        quick = quick_w[n] + share * (power_w[n] - quick_w[n])
+        calm = thermal.lagged(mean_w[n], power_w[n], dt, steady_s[n] + 2)
+        mean = min(max(calm, quick - band_w), quick + band_w)
+        steady = min(steady_s[n] + dt / 2, _MEAN_S)
+        if mean != calm:
+            steady = steady_s[n] * (1 - share) ** 6
         # Bounded, and taken over the quick mean too, so that a step does not pass for bursts.
-        excess_w = np.maximum(power_w - np.maximum(self.quick_w, self.mean_w), 0)
-        watched_s = np.minimum(self.watched_s + dt, _BURST_S)
-        burst_w = thermal.lagged(self.burst_w, np.minimum(excess_w, 2 * band_w), dt, watched_s + 60)
-        return RecentPower(quick_w, mean_w, steady_s, burst_w, watched_s)
+        excess_w = min(max(power_w[n] - max(quick_w[n], mean_w[n]), 0.0), 2 * band_w)
+        watched = min(watched_s[n] + dt, _BURST_S)
+        burst = thermal.lagged(burst_w[n], excess_w, dt, watched + 60)
+        for i, value in enumerate((quick, mean, steady, burst, watched)):
+            after[i, n] = value
+    return after
 
 
 @dataclass(frozen=True)
@@ -55,9 +77,18 @@ class InletTrend:
     def after(self, time_s: float, inlet_c: Floats) -> tuple["InletTrend", Floats]:
         """Also the rise since the last step: 0 across a gap, when the filter finds it unaided."""
         dt = 1.0 if self.time_s is None else max(time_s - self.time_s, 1e-3)
-        rise_k = thermal.settled(dt, _INLET_S) * (inlet_c - self.smooth_c)
-        unknown = np.isnan(rise_k)
-        rise_k[unknown] = 0
-        smooth_c = np.where(unknown, inlet_c, self.smooth_c + rise_k)
-        k_per_s = thermal.lagged(self.k_per_s, rise_k / dt, dt, _TREND_S)
+        smooth_c, k_per_s, rise_k = _inlet_after(self.smooth_c, self.k_per_s, dt, inlet_c)
         return InletTrend(time_s, smooth_c, k_per_s), rise_k
+
+
+@kernel
+def _inlet_after(smooth_c: Floats, k_per_s: Floats, dt: float, inlet_c: Floats) -> Floats:
+    after = np.empty((3, len(inlet_c)))
+    quick, slow = thermal.settled(dt, _INLET_S), thermal.settled(dt, _TREND_S)
+    for n in range(len(inlet_c)):
+        rise_k = quick * (inlet_c[n] - smooth_c[n])
+        after[0, n] = smooth_c[n] + rise_k
+        if math.isnan(rise_k):
+            after[0, n], rise_k = inlet_c[n], 0.0
+        after[1, n], after[2, n] = k_per_s[n] + slow * (rise_k / dt - k_per_s[n]), rise_k
+    return after

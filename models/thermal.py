@@ -1,4 +1,4 @@
-"""How a GPU heats. Each equation takes floats, NumPy arrays or CasADi symbols alike.
+"""How a GPU heats. Each equation takes floats, arrays or CasADi symbols, and kernels call it.
 
     τ_sink · d(sink)/dt = air + R_sink · P + B_sink · bend(P) − sink       tens of seconds
     τ_soak · d(soak)/dt = P − soak                                         minutes
@@ -10,10 +10,12 @@ the power as the baseboard and chassis feel it. The B terms bend the line: fans 
 load, and an idle card's power is mostly not in its die.
 """
 
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from coldaisle.config.compiled import inlined, inlined_as
 from coldaisle.config.compute import GpuType
 
 Value: TypeAlias = Any
@@ -33,29 +35,42 @@ def prior_slow_k_per_w(gpu: GpuType) -> float:
     return gpu.model.slow_k_per_w or _SLOW_RISE_K / gpu.max_power_w
 
 
+# CasADi warns when a NumPy function is given a symbol.
+@inlined_as(lambda value: math.exp(value))
+def _exp(value: Value) -> Value:
+    return value.exp() if hasattr(value, "exp") else np.exp(value)
+
+
+@inlined_as(lambda value, most: min(value, most))
+def _at_most(value: Value, most: float) -> Value:
+    return value.fmin(most) if hasattr(value, "fmin") else np.minimum(value, most)
+
+
+@inlined
 def bend_w(power_w: Value, max_w: Value) -> Value:
     """A parabola that is 0 at no power and at full power, and straight well above that."""
-    load = power_w / max_w
-    return power_w * (1 - (load.fmin(1.25) if hasattr(load, "fmin") else np.minimum(load, 1.25)))
+    return power_w * (1 - _at_most(power_w / max_w, 1.25))
 
 
+@inlined
 def rise_k(power_w: Value, max_w: Value, k_per_w: Value, bend_k_per_w: Value) -> Value:
     """R · P + B · bend(P)."""
     return k_per_w * power_w + bend_k_per_w * bend_w(power_w, max_w)
 
 
+@inlined
 def settled(elapsed_s: Value, tau_s: Value) -> Value:
     """The share of a step that a first-order lag has covered: 1 − exp(−t/τ)."""
-    spans = -elapsed_s / tau_s
-    # CasADi warns when a NumPy function is given a symbol.
-    return 1 - (spans.exp() if hasattr(spans, "exp") else np.exp(spans))
+    return 1 - _exp(-elapsed_s / tau_s)
 
 
+@inlined
 def lagged(value: Value, target: Value, elapsed_s: Value, tau_s: Value) -> Value:
     """A first-order lag after `elapsed_s`. Exact while the target is constant."""
     return value + settled(elapsed_s, tau_s) * (target - value)
 
 
+@inlined
 def felt_w(before_w: Value, after_w: Value, elapsed_s: Value, tau_s: Value) -> Value:
     """The constant power that heats like a ramp between two samples.
 

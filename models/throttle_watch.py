@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats
+from coldaisle.config.compiled import kernel
 from coldaisle.config.layout import Layout
 from coldaisle.models.commands import Event
+from coldaisle.models.course import Courses, ahead, trend_s
 from coldaisle.models.throttle import ThermalEstimate
 
 _CHECK_EVERY_S = 4.0
-_AHEAD_S = np.array([[60.0]])
+_AHEAD_S = 60.0
 # A heavier load leaves a burst less room, so bursts are sized by the way left to the power limit.
 # Both were set on two seeds of the simulated hall. The second is a multiple of `burst_w`.
 _BURST_SHARE, _LARGEST_BURST = 0.62, 12.0
@@ -41,11 +43,11 @@ class ThrottleWatch:
         dt = _CHECK_EVERY_S if old.checked_s is None else time_s - old.checked_s
         if dt < _CHECK_EVERY_S and not estimate.throttling.any():
             return old, ()
-        spare_k, was = _spare_k(estimate), old.standing
-        hot = estimate.throttling | (spare_k <= np.where(was, _CLEAR_K, 0.0))
-        new = Warnings(time_s, np.where(hot, _CLEAR_S, np.maximum(old.left_s - max(dt, 0), 0.0)))
-        now = new.standing
-        return new, self._events(was, now, estimate.throttling) if (was != now).any() else ()
+        heat = estimate.course, estimate.base_headroom_k, estimate.limit_k_per_w
+        load = estimate.burst_w, estimate.ceiling_w, estimate.throttling
+        left_s, changed = _left_s(old.left_s, max(dt, 0.0), *heat, *load)
+        new = Warnings(time_s, left_s)
+        return new, self._events(old.standing, new.standing, estimate.throttling) if changed else ()
 
     def _events(self, was: Bools, now: Bools, throttling: Bools) -> tuple[Event, ...]:
         """One when a server's first GPU is warned of, and one when its last is clear."""
@@ -64,11 +66,26 @@ class ThrottleWatch:
         return tuple(events)
 
 
-def _spare_k(estimate: ThermalEstimate) -> Floats:
-    """The headroom that a common burst of power would leave, a minute from now."""
-    rise_k, _ = estimate.course.ahead(_AHEAD_S)
-    burst_w = _BURST_SHARE * (estimate.ceiling_w - estimate.power_w)
-    burst_w = np.minimum(burst_w, _LARGEST_BURST * estimate.burst_w)
-    burst_k = np.maximum(burst_w * (estimate.fast_k_per_w + estimate.limit_k_per_w), _LEAST_BURST_K)
-    spare_k: Floats = estimate.base_headroom_k - rise_k[0] - burst_k
-    return spare_k
+@kernel
+def _left_s(
+    old_s: Floats,
+    dt: float,
+    course: Courses,
+    headroom_k: Floats,
+    limit_k_per_w: Floats,
+    burst_w: Floats,
+    ceiling_w: Floats,
+    throttling: Bools,
+) -> tuple[Floats, bool]:
+    """`Warnings.left_s`, and whether any warning began or ended."""
+    left_s, changed, air_s = np.empty(len(course)), False, trend_s(_AHEAD_S)
+    for n in range(len(course)):
+        gpu, was = course[n], old_s[n] > 0.0
+        # The headroom that a common burst of power would leave, a minute from now.
+        common_w = min(_BURST_SHARE * (ceiling_w[n] - gpu.base_w), _LARGEST_BURST * burst_w[n])
+        burst_k = max(common_w * (gpu.fast_k_per_w + limit_k_per_w[n]), _LEAST_BURST_K)
+        spare_k = headroom_k[n] - ahead(gpu, _AHEAD_S, air_s)[0] - burst_k
+        hot = throttling[n] or spare_k <= (_CLEAR_K if was else 0.0)
+        left_s[n] = _CLEAR_S if hot else max(old_s[n] - dt, 0.0)
+        changed |= was != (left_s[n] > 0.0)
+    return left_s, changed
