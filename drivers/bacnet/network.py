@@ -5,7 +5,7 @@ import errno
 import random
 import socket
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from bacpypes3.apdu import AbortPDU, AbortReason, ErrorPDU, ErrorRejectAbortNack, RejectPDU
@@ -16,6 +16,7 @@ from bacpypes3.local.networkport import NetworkPortObject
 from bacpypes3.pdu import Address
 
 from coldaisle.config.points import BacnetClient, BacnetDevice
+from coldaisle.drivers.bacnet import multiple
 from coldaisle.drivers.wire import Fence, NoAnswerError, RefusedError, Turns
 
 # bacpypes3 freezes the event loop if more than 256 requests are in flight to one address.
@@ -99,7 +100,7 @@ class Network:
         # Counted for each device, so that a late reply cannot meet a new request with its number.
         last_id = self._invoke_ids.get(device.address, random.randrange(256))
         request.apduInvokeID = self._invoke_ids[device.address] = (last_id + 1) % 256
-        request.pduDestination = Address(device.address)
+        request.pduDestination = _address(device.address)
         try:
             async with asyncio.timeout(device.timeout_s):
                 return await app.request(request)
@@ -137,6 +138,7 @@ class Network:
             self._app = Application.from_object_list([self._identity(), self._port()])
             # We are a client: nobody on the network may change our settings.
             self._app.do_WritePropertyRequest = self._app.do_WritePropertyMultipleRequest = None
+            multiple.leave_undecoded(self._app.asap)
             self._link.server.indication = partial(self._send, self._link.server.indication)
         elif client.bbmd and self._link.bbmdRegistrationStatus == _UNREGISTERED:
             # bacpypes3 stops trying once a registration has lapsed.
@@ -182,6 +184,12 @@ class Network:
             objectName="port",
             **(foreign or {}),
         )
+
+
+@cache
+def _address(text: str) -> Any:
+    """Parsing one takes longer than sending to it."""
+    return Address(text)
 
 
 def _free_port(host: str, port: int) -> int:
