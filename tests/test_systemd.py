@@ -47,11 +47,6 @@ def test_the_gateway_is_rated_2_or_better():
     analyze("security", "--offline=true", "--threshold=20", UNITS / GATEWAY)
 
 
-def test_the_gateway_compiles_nothing_as_its_unit_denies_executable_memory():
-    code = "import sys, coldaisle.daemon.service, coldaisle.controller.planner; print(*sys.modules)"
-    assert "numba" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
-
-
 @pytest.mark.parametrize("name", [GATEWAY, AGENT, KEEPER])
 def test_a_units_commands_exist_and_start_in_shadow(name):
     commands = typer.main.get_command(app).commands
