@@ -43,8 +43,10 @@ class Seating:
 
 def seat(log: Description, site: Site | None) -> Seating:
     notes: list[str] = []
-    given = site is not None
-    site = site or _inferred(log, notes)
+    given = site is not None and site.model_fields_set - {"version", "name"} != {"economics"}
+    if site is None or not given:
+        # A file with nothing but prices leaves the rest to the log.
+        site = _inferred(log, notes).model_copy(update={"economics": (site or Site()).economics})
     full = Layout(site)
     fed = _feeds(log.series, full, given)
     if given:

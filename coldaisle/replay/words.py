@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from coldaisle.economics.words import carbon, usd
+
 Result = dict[str, Any]
 """A replay's summary, as `--json` prints it."""
 UNITS = {"C": "°C", "W": "W", "%": "%", None: "unit unknown"}
@@ -76,7 +78,13 @@ def saving(estimate: Result) -> str:
     if saves_nothing(estimate):
         return "Estimated saving: none. Nothing would have been slowed or warmed to save energy."
     case = "the hall as it was found" if estimate["active_share"] > 0.5 else "what was recorded"
-    return f"Estimated saving, against {case}: {saved(estimate)}."
+    worth = [
+        form(estimate[key]["estimate"])
+        for key, form in (("saved_usd", usd), ("saved_carbon_kg", carbon))
+        if estimate.get(key)
+    ]
+    priced = f" That is about {' and '.join(worth)}." if worth else ""
+    return f"Estimated saving, against {case}: {saved(estimate)}.{priced}"
 
 
 def what_ifs(estimate: Result | None) -> Iterator[str]:
