@@ -7,10 +7,12 @@ import typer
 
 from coldaisle.cli.agent import agent
 from coldaisle.cli.calibrate import calibrate
+from coldaisle.cli.capacity import capacity
 from coldaisle.cli.certs import certs
 from coldaisle.cli.check import check
 from coldaisle.cli.clear import clear
 from coldaisle.cli.cosim import cosim
+from coldaisle.cli.cost import cost
 from coldaisle.cli.discover import discover
 from coldaisle.cli.export import export
 from coldaisle.cli.init import init
@@ -50,6 +52,8 @@ app.command()(agent)
 app.command()(keeper)
 app.command()(certs)
 app.command()(simulate)
+app.command()(capacity)
+app.command()(cost)
 app.command()(cosim)
 app.command()(plant)
 
