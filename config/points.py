@@ -111,6 +111,8 @@ def _write_mistakes(point: FieldPoint, step: float | None) -> Iterator[str]:
     elif isinstance(point, RedfishPoint):
         if point.names[-1] == "Reading":
             yield "a Reading is read-only: a control is written at its SetPoint"
+        if any(name.isdecimal() for name in point.names):
+            yield "an item of a list cannot be written without disturbing the others"
         is_switch = False
     else:
         if point.object_type.endswith("-input"):

@@ -34,6 +34,7 @@ class Alarm(IntEnum):
     BUDGET_EXCEEDED = 14
     BUDGET_LIMITED = 15
     BUDGET_UNREACHABLE = 16
+    CONDENSATION = 17
 
 
 _Level = Literal["warning", "error"]
@@ -51,6 +52,7 @@ _NEWS: dict[int, tuple[_Level, str, str]] = {
     Alarm.WRITE_BUDGET: ("warning", "write_budget", "writes_per_day are spent: safety moves only"),
     Alarm.UNATTENDED: ("warning", "heartbeat_unproven", "its heartbeat does not read as armed"),
     Alarm.DEW_POINT: ("error", "dew_point", "handed back: no allowed value clears the dew point"),
+    Alarm.CONDENSATION: ("error", "dew_point", "too near the dew point, and not ours to raise"),
     Alarm.BUDGET_EXCEEDED: ("error", "over_budget", "the meter reads over the limit"),
     Alarm.BUDGET_LIMITED: ("warning", "budget_limited", "a limit under limit_kw is in force"),
     Alarm.BUDGET_UNREACHABLE: (

@@ -1,4 +1,4 @@
-"""The rules for setpoints and fans.
+"""The rules for setpoints, fans and pumps.
 
 They work in *risk*: a setpoint as it is and a fan speed negated, so that higher is always hotter.
 Every move starts from the value read back, and only read-backs spend the slew allowance. So an
@@ -6,7 +6,7 @@ approval that is never carried out, as in shadow mode, leaves no trace.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -70,6 +70,8 @@ class CoolingWrites:
     verdict: Codes
     heartbeat: Bools
     tripped: Bools
+    wet: tuple[int, ...]
+    """The coolant setpoints that are left under their floor."""
 
 
 @dataclass(slots=True)
@@ -215,9 +217,41 @@ class _Lever:
         return max(self._low, self._down(min(max(risk, self._low), self._high)))
 
 
+class _CoolantSetpoint(_Lever):
+    """An air handler's coil is made to drip, and a rack's hoses are not.
+
+    So this setpoint is raised to its floor whoever chose it, short of an operator's override,
+    and is kept as near the floor as it may go where air would be handed back.
+    """
+
+    def decide(self, case: _Case, wanted: float, hand_back: bool) -> tuple[float, bool, Verdict]:
+        floor = min(case.dew_floor, self._high if case.attended else self._unattended)
+        if hand_back and floor > self._low and (case.holder in _HELD or case.risk < floor):
+            hand_back, wanted = False, self._safe  # What was found may be too cold by now.
+        risk, let_go, verdict = super().decide(replace(case, dew_floor=floor), wanted, hand_back)
+        if let_go or verdict is Verdict.OTHER_WRITER or not self.is_under(floor, case, risk):
+            return risk, let_go, verdict
+        return -self._down(-floor), False, Verdict.DEW_POINT
+
+    def is_under(self, floor: float, case: _Case, written: float) -> bool:
+        """By more than a register's rounding."""
+        return (case.risk if math.isnan(written) else written) < floor - self._step / 4
+
+    def dew_floor(self, case: _Case, floor_c: float, points: Points) -> float:
+        return case.risk if math.isnan(floor_c) else floor_c
+
+
 class Cooling:
     def __init__(self, layout: Layout, wiring: Wiring) -> None:
-        self._levers = [_Lever(layout, wiring, actuator) for actuator in layout.actuators]
+        self._coolant = {
+            i: _CoolantSetpoint(layout, wiring, actuator)
+            for i, actuator in enumerate(layout.actuators)
+            if actuator.lever == "setpoint" and layout.zone_is_liquid[actuator.zones[0]]
+        }
+        self._levers = [
+            self._coolant.get(i) or _Lever(layout, wiring, actuator)
+            for i, actuator in enumerate(layout.actuators)
+        ]
         self._unit_count = len(layout.units)
 
     def start(self) -> CoolingState:
@@ -261,6 +295,11 @@ class Cooling:
                 np.array(verdicts, np.uint8),
                 np.array(heartbeat, bool),
                 np.array([case.stance is Stance.TRIP for case in cases], bool),
+                tuple(
+                    i
+                    for i, lever in self._coolant.items()
+                    if lever.is_under(cases[i].dew_floor, cases[i], setting[i])
+                ),
             ),
         )
 

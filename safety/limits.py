@@ -44,7 +44,7 @@ class Limits:
         least_w = layout.server_rest_w + layout.sum_by_server(
             np.where(layout.gpu_cap_enabled, layout.gpu_min_w, layout.gpu_max_w)
         )
-        in_zone_w = np.bincount(layout.server_zone + 1, least_w, len(layout.zones) + 1)[1:]
+        in_zone_w = layout.heat_by_zone(least_w)
         self.least_w = np.append(layout.sum_by_budget(least_w) + other_load_w(layout), in_zone_w)
         """What each may still draw with every cap that we can set at its minimum."""
 

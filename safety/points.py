@@ -33,9 +33,9 @@ class Wiring:
         Each comes with the `running` point of its unit, since a unit at rest supplies nothing.
         """
         own = [(sensor, ABSENT) for sensor in self.all(Role.INLET, zone)]
-        return own or self.unit_air(Role.SUPPLY, zone)
+        return own or self.of_units(Role.SUPPLY, zone)
 
-    def unit_air(self, role: Role, zone: int) -> list[tuple[int, int]]:
+    def of_units(self, role: Role, zone: int) -> list[tuple[int, int]]:
         units = self._units[zone]
         return [(s, self.one(Role.RUNNING, unit)) for unit in units for s in self.all(role, unit)]
 

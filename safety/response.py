@@ -41,6 +41,7 @@ class Response:
         self._air = self._supply if unit.controls == "supply" else self._return
         self._running = wiring.one(Role.RUNNING, index)
         self._response_s = unit.response_s
+        self._medium = "coolant" if unit.medium == "liquid" else "air"
 
     def check(self, test: Test, points: Points) -> tuple[Test, str]:
         """The test after this step and, if the unit has just failed it, how."""
@@ -61,8 +62,8 @@ class Response:
         if points.time_s < test.due_s or math.isnan(air_c):
             return Test(setpoint_c, test.direction, test.start_c, test.due_s), ""
         return Test(setpoint_c), (
-            f"{self._response_s:.0f} s after its setpoint moved, the air is at {air_c:.1f} °C "
-            f"(from {test.start_c:.1f}) against a setpoint of {setpoint_c:.1f}"
+            f"{self._response_s:.0f} s after its setpoint moved, the {self._medium} is at "
+            f"{air_c:.1f} °C (from {test.start_c:.1f}) against a setpoint of {setpoint_c:.1f}"
         )
 
     def _answered(self, test: Test, setpoint_c: float, air_c: float, points: Points) -> bool:

@@ -8,6 +8,7 @@ from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.models.commands import Event
+from coldaisle.safety.flow import Flow
 from coldaisle.safety.points import ABSENT, Points, Wiring
 from coldaisle.safety.response import Response, Test
 
@@ -47,17 +48,29 @@ class Tripped:
     """Caps and clocks hold or fall until it is cleared."""
     air: frozenset[int]
     """They hold or fall until the air is back to normal."""
+    flow: frozenset[int]
+    """They are cut until the coolant flows again."""
 
 
 class Trips:
     def __init__(self, layout: Layout, wiring: Wiring) -> None:
         self._watches = [w for z in range(len(layout.zones)) for w in _watches(layout, wiring, z)]
+        self._flows: list[Flow] = []
+        self._flow_zones: dict[str, int] = {}
+        for z, (name, zone) in enumerate(layout.site.zones.items()):
+            if zone.medium == "liquid":
+                trip, sensor = f"zones.{name}.flow", len(layout.sensors) + len(self._flows)
+                cause = f"the flow is under the trip at {zone.flow_trip_l_min:g} L/min"
+                self._watches.append(_Watch(trip, z, sensor, ABSENT, 0.0, _CONFIRM_FLAG_S, cause))
+                self._flows.append(Flow(zone, wiring, z))
+                self._flow_zones[trip] = z
         setpoints = [i for i, a in enumerate(layout.actuators) if a.lever == "setpoint"]
         responses = (Response(layout, wiring, i) for i in setpoints)
         self._responses = {f"units.{r.name}.no_response": r for r in responses}
-        self._air_zones = {f"zones.{name}.inlet": (z,) for z, name in enumerate(layout.zones)}
+        self._air_zones = {_inlet_trip(layout, z): (z,) for z in range(len(layout.zones))}
         watched = {watch.trip: (watch.zone,) for watch in self._watches}
-        self._gpu_zones = {name: z for name, z in watched.items() if name not in self._air_zones}
+        easing = self._air_zones.keys() | self._flow_zones.keys()
+        self._gpu_zones = {name: z for name, z in watched.items() if name not in easing}
         self._zones = watched | {
             name: layout.actuators[r.actuator].zones for name, r in self._responses.items()
         }
@@ -72,6 +85,7 @@ class Trips:
     def update(
         self, state: TripState, points: Points, clear: tuple[str, ...], events: list[Event]
     ) -> tuple[TripState, Tripped]:
+        points = self._with_shortfalls(points) if self._flows else points
         confirmed: dict[str, str] = {}
         over_since_s, tests, unconfirmed = [], [], set()
         for watch, since_s in zip(self._watches, state.over_since_s, strict=True):
@@ -102,7 +116,17 @@ class Trips:
             frozenset(z for name in state.latched for z in self._zones[name]),
             frozenset(z for name in state.latched for z in self._gpu_zones.get(name, ())),
             frozenset(z for name in state.latched for z in self._air_zones.get(name, ())),
+            frozenset(self._flow_zones[name] for name in self._flow_zones.keys() & state.latched),
         )
+
+    def _with_shortfalls(self, points: Points) -> Points:
+        """Adds how far each loop's flow is under its trip, to be watched like any sensor."""
+        sensor, age_s = points.sensor.copy(), points.age_s.copy()
+        for flow in self._flows:
+            flow_l_min, flow_age_s = flow.read(points)
+            sensor.insert(ABSENT, flow.trip_l_min - flow_l_min)
+            age_s.insert(ABSENT, flow_age_s)
+        return replace(points, sensor=sensor, age_s=age_s)
 
     def _clear(
         self, state: TripState, points: Points, names: tuple[str, ...], events: list[Event]
@@ -124,12 +148,16 @@ class Trips:
         return replace(state, latched=tuple(latched))
 
 
+def _inlet_trip(layout: Layout, zone: int) -> str:
+    return f"zones.{layout.zones[zone]}.{'supply' if layout.zone_is_liquid[zone] else 'inlet'}"
+
+
 def _watches(layout: Layout, wiring: Wiring, zone: int) -> Iterable[_Watch]:
-    name = layout.zones[zone]
-    trip_c = envelope_of(layout.site.zones[name]).inlet_trip_c
+    trip = _inlet_trip(layout, zone)
+    trip_c = envelope_of(layout.site.zones[layout.zones[zone]]).inlet_trip_c
     for sensor, running in wiring.inlets(zone):
         cause = f"{layout.sensors[sensor].key} is over the trip at {trip_c:g} °C"
-        yield _Watch(f"zones.{name}.inlet", zone, sensor, running, trip_c, _CONFIRM_INLET_S, cause)
+        yield _Watch(trip, zone, sensor, running, trip_c, _CONFIRM_INLET_S, cause)
     for role in Role.LEAK, Role.FIRE:
         for sensor in wiring.all(role, zone):
             key = layout.sensors[sensor].key

@@ -29,6 +29,7 @@ class Verdict(IntEnum):
     LAST_IN_SERVICE = 22
     UNDRAINED = 23
     SWITCHING = 24
+    CUT = 25
 
     @property
     def text(self) -> str:
@@ -39,10 +40,10 @@ _TEXT = {
     Verdict.APPROVED: "approved",
     Verdict.NOT_PROPOSED: "left as it is: no usable value was proposed",
     Verdict.BOUND: "kept within its hard bounds",
-    Verdict.DEW_POINT: "the dew point allows no colder air",
+    Verdict.DEW_POINT: "the dew point allows no colder supply",
     Verdict.TRIP: "a trip is latched: nothing may raise heat or power",
     Verdict.FAIL_SAFE: "fail-safe: a reading is not trusted, so nothing may raise heat or power",
-    Verdict.HOLD: "held: the air is too warm, or a reading is still to be confirmed",
+    Verdict.HOLD: "held: the air or coolant is too warm, or a reading is still to be confirmed",
     Verdict.GUARD: "held down: the measured thermal margin is at limits.gpu_guard_k or less",
     Verdict.BUDGET: "cut to fit a power budget",
     Verdict.LOWER_FIRST: "waiting until other GPUs confirm their lower caps",
@@ -61,4 +62,5 @@ _TEXT = {
     Verdict.LAST_IN_SERVICE: "kept in service until another of its pool is read back in service",
     Verdict.UNDRAINED: "its variant changes only once it is drained",
     Verdict.SWITCHING: "given no requests while it switches variant",
+    Verdict.CUT: "cut to its least power: its coolant loop leaks, or may not be flowing",
 }

@@ -44,6 +44,11 @@ class ZoneState:
     """Since when every inlet has been trusted and under its aim, else NaN."""
     recovered: bool = False
     """Its inlet trip is latched, but no longer holds its GPUs."""
+    started_s: float = math.nan
+    flowing_s: float = math.nan
+    """Since when a loop's flow has been seen over its trip, else NaN."""
+    flow_eased: bool = False
+    """Its flow trip is latched, but no longer cuts its GPUs."""
 
 
 @dataclass(frozen=True)
@@ -55,14 +60,19 @@ class ZoneStatus:
     permitted: bool
     dew_floor_c: float
     """The coldest supply air: -inf with no dew point sensor, NaN while it has never been read."""
+    cut_under_k: float = -math.inf
+    """A GPU with less thermal margin than this goes to its least power."""
 
 
 class ZoneWatch:
+    _INLET, _BLIND = "inlet", "no air temperature is trusted"
+    _MEDIUM, _DEAF = "air", "a leak or fire input is unread"
+
     def __init__(self, layout: Layout, wiring: Wiring, index: int) -> None:
         zone = layout.site.zones[layout.zones[index]]
         self._index, self._key = index, f"zones.{layout.zones[index]}"
         inlets = wiring.inlets(index)
-        self._air = inlets or wiring.unit_air(Role.RETURN, index)
+        self._air = inlets or wiring.of_units(Role.RETURN, index)
         self._max_c = envelope_of(zone).inlet_max_c if inlets else math.inf
         self._trip_c = envelope_of(zone).inlet_trip_c
         self._alarms = wiring.all(Role.LEAK, index) + wiring.all(Role.FIRE, index)
@@ -78,7 +88,7 @@ class ZoneWatch:
         trusted = [c for c in air if not math.isnan(c)]
         blind = bool(self._air) and not trusted
         partial = blind or len(trusted) < len(air)
-        deaf = any(math.isnan(sensor[i]) for i in self._alarms)
+        deaf = self._is_deaf(points)
         all_seen_s = _seen(state.all_seen_s, partial, now_s)
         any_seen_s = _seen(state.any_seen_s, blind, now_s)
         alarms_seen_s = _seen(state.alarms_seen_s, deaf, now_s)
@@ -106,7 +116,7 @@ class ZoneWatch:
         permitted = self._enable == ABSENT or sensor[self._enable] == 1
         # At start-up the enable point is unread for a moment, which is no news.
         unheard = points.age_s[self._enable] == math.inf
-        dew_point_c = _recent_peak(state.dew_point_c, sensor[self._dew_point], dt_s)
+        dew_point_c, floor_c = self._dew(state, points, dt_s)
         after = ZoneState(
             all_seen_s,
             any_seen_s,
@@ -117,16 +127,24 @@ class ZoneWatch:
             state.permitted if unheard else permitted,
             calm_s,
             recovered,
+            min(now_s, state.started_s),
         )
         self._report(state, after, blind, events)
         if air_trip and recovered != state.recovered:
-            events.append(_recovery(self._key, recovered))
-        floor_c = -math.inf if self._dew_point == ABSENT else dew_point_c + self._dew_margin_k
+            events.append(_recovery(f"{self._key}.{self._INLET}", self._MEDIUM, recovered))
         return after, ZoneStatus(cooling, gpus, watched, permitted, floor_c)
+
+    def _is_deaf(self, points: Points) -> bool:
+        return any(math.isnan(points.sensor[i]) for i in self._alarms)
+
+    def _dew(self, state: ZoneState, points: Points, dt_s: float) -> tuple[float, float]:
+        """The dew point to remember, and the floor that it sets."""
+        peak_c = recent_peak(state.dew_point_c, points.sensor[self._dew_point], dt_s)
+        return peak_c, -math.inf if self._dew_point == ABSENT else peak_c + self._dew_margin_k
 
     def _report(self, was: ZoneState, now: ZoneState, blind: bool, events: list[Event]) -> None:
         if now.fail_safe > was.fail_safe:
-            cause = "no air temperature is trusted" if blind else "a leak or fire input is unread"
+            cause = self._BLIND if blind else self._DEAF
             events.append(Event("error", "fail_safe", self._key, cause))
         elif now.fail_safe < was.fail_safe:
             events.append(Event("info", "fail_safe_ended", self._key, "its readings are back"))
@@ -137,20 +155,19 @@ class ZoneWatch:
             events.append(Event("info", "resumed", self._key, f"{self._key}.enable reads yes"))
 
 
-def _recovery(key: str, recovered: bool) -> Event:
+def _recovery(trip: str, medium: str, recovered: bool) -> Event:
     if recovered:
-        message = (
-            "the air is back under its aim: GPUs go free, and cooling stays safe until cleared"
-        )
-        return Event("info", "trip_eased", f"{key}.inlet", message)
-    return Event("error", "trip", f"{key}.inlet", "over the trip again: its GPUs are held")
+        message = f"the {medium} is back under its aim: GPUs go free, "
+            "and cooling stays safe until cleared"
+        return Event("info", "trip_eased", trip, message)
+    return Event("error", "trip", trip, "over the trip again: its GPUs are held")
 
 
 def _seen(seen_s: float, lost: bool, now_s: float) -> float:
     return seen_s if lost and not math.isnan(seen_s) else now_s
 
 
-def _recent_peak(peak_c: float, reading_c: float, dt_s: float) -> float:
+def recent_peak(peak_c: float, reading_c: float, dt_s: float) -> float:
     if math.isnan(reading_c):
         return peak_c
     decayed_c = peak_c - _DEW_FALL_K_PER_S * dt_s

@@ -2,24 +2,34 @@
 
 from collections import defaultdict
 
+from coldaisle.config.checks.liquid import loop_mistakes, medium_mistakes
 from coldaisle.config.checks.rules import Mistake, Mistakes, given, refers, rising
 from coldaisle.config.draft import BLANK
 from coldaisle.config.envelope import envelope_of
 from coldaisle.config.facility import CoolingUnit, Zone
+from coldaisle.config.liquid import AnyUnit, Cdu, CoolantLoop
 from coldaisle.config.site import Site
 
 
 def cooling_mistakes(site: Site) -> Mistakes:
     units = dict(site.units.items())
     in_zone: defaultdict[str, dict[str, CoolingUnit]] = defaultdict(dict)
+    cdus: defaultdict[str, list[Cdu]] = defaultdict(list)
+    yield from medium_mistakes(site)
     for name, unit in units.items():
         yield from refers(f"units.{name}.zone", unit.zone, "zones", site.zones)
         yield from _teamwork(site, name, unit)
-        in_zone[unit.zone][name] = unit
+        if isinstance(unit, Cdu):
+            cdus[unit.zone].append(unit)
+        else:
+            in_zone[unit.zone][name] = unit
     for name, zone in site.zones.items():
         key = f"zones.{name}"
         yield from rising(key, zone, "setpoint_min_c", "safe_setpoint_c", "unattended_max_c")
         yield from rising(key, zone, "unattended_max_c", "setpoint_max_c")
+        if isinstance(zone, CoolantLoop):
+            yield from loop_mistakes(key, zone, cdus[name], bool(in_zone[name] or cdus[BLANK]))
+            continue
         yield from rising(key, zone, "fan_min_pct", "unattended_fan_min_pct", "safe_fan_pct")
         yield from _air_sensors(key, zone, in_zone[name])
         yield from _one_kind_of_control(in_zone[name])
@@ -27,7 +37,7 @@ def cooling_mistakes(site: Site) -> Mistakes:
             yield from _envelope(key, zone, in_zone[name])
 
 
-def _teamwork(site: Site, name: str, unit: CoolingUnit) -> Mistakes:
+def _teamwork(site: Site, name: str, unit: AnyUnit) -> Mistakes:
     key = f"units.{name}.setpoint_from"
     yield from refers(key, unit.setpoint_from, "units", site.units)
     if unit.setpoint_from is None or unit.setpoint_from not in site.units:
@@ -37,6 +47,8 @@ def _teamwork(site: Site, name: str, unit: CoolingUnit) -> Mistakes:
         yield Mistake(key, "give either setpoint or setpoint_from, not both")
     elif leader.setpoint is None:
         yield Mistake(key, f"{unit.setpoint_from!r} has no setpoint point of its own")
+    elif {unit.medium, leader.medium} == {"air", "liquid"}:
+        yield Mistake(key, f"{unit.setpoint_from!r} cools {leader.medium}, and this does not")
     elif {unit.controls, leader.controls} == {"supply", "return"}:
         yield Mistake(
             key, f"{unit.setpoint_from!r} controls {leader.controls} air, and this does not"

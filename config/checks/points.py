@@ -1,15 +1,20 @@
 """Each point against its device, and against what it is used for."""
 
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 from coldaisle.config.checks.rules import Mistake, Mistakes, given, is_web_url, refers
 from coldaisle.config.draft import is_valid
+from coldaisle.config.liquid import Cdu
+from coldaisle.config.loopback import is_loopback
+from coldaisle.config.point_base import FLOW_UNITS
 from coldaisle.config.points import (
     FieldDevice,
     FieldPoint,
     ModbusPoint,
     Point,
     PrometheusDevice,
+    RedfishDevice,
     device_mistakes,
     place_of,
     point_mistakes,
@@ -21,10 +26,13 @@ _UNITS = {
     "a temperature": ("C", "F", "K"),
     "a power": ("W", "kW", "MW"),
     "a fan speed": ("%",),
+    "a flow": FLOW_UNITS,
+    "a pump speed or flow": ("%", *FLOW_UNITS),
     "a flag": (),
     "a count": (),
 }
 _MEASURES = {
+    Role.FLOW: "a flow",
     **dict.fromkeys(
         (Role.INLET, Role.DEW_POINT, Role.SUPPLY, Role.RETURN, Role.OUTSIDE), "a temperature"
     ),
@@ -48,6 +56,8 @@ def wiring_mistakes(site: Site) -> Mistakes:
     for name, device in devices.items():
         if isinstance(device, PrometheusDevice) and not is_web_url(device.url):
             yield Mistake(f"devices.{name}.url", "should be a URL such as http://host:9090")
+        if isinstance(device, RedfishDevice):
+            yield from _redfish_url(f"devices.{name}.url", device)
 
     for sensor in sensors_of(site):
         yield from _meaning(site, sensor.key, sensor.point, _MEASURES.get(sensor.role, "a flag"))
@@ -66,11 +76,26 @@ def wiring_mistakes(site: Site) -> Mistakes:
                 yield from _sole_writer(key, _places(point, device), writers)
 
 
+def _redfish_url(key: str, device: RedfishDevice) -> Mistakes:
+    if not is_web_url(device.url):
+        yield Mistake(key, "should be a URL such as https://host/redfish/v1")
+        return
+    url = urlsplit(device.url)
+    if url.query or url.fragment:
+        yield Mistake(key, "should end with its path: no ? or #")
+    if url.scheme == "http" and not is_loopback(url.hostname or ""):
+        yield Mistake(key, "should be https, with the device's certificate or authority in ca_file")
+
+
 def _written_points(site: Site) -> Iterator[tuple[str, Point, str, float | None]]:
     for name, unit in site.units.items():
         if unit.setpoint is not None:
             yield f"units.{name}.setpoint", unit.setpoint, "a temperature", unit.setpoint_step_k
-        if unit.fan is not None:
+        if isinstance(unit, Cdu):
+            if (pump := unit.fan if is_valid(unit) else unit.pump) is not None:
+                step = unit.pump_step_pct if is_valid(unit) else None
+                yield f"units.{name}.pump", pump, "a pump speed or flow", step
+        elif unit.fan is not None:
             yield f"units.{name}.fan", unit.fan, "a fan speed", unit.fan_step_pct
         if unit.heartbeat is not None:
             yield f"units.{name}.heartbeat.point", unit.heartbeat.point, "a count", None

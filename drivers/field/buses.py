@@ -1,4 +1,4 @@
-"""The connections to the building, and reading through them in either protocol."""
+"""The connections to the building, and reading through them in any protocol."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -14,12 +14,16 @@ from coldaisle.config.points import (
     ModbusDevice,
     ModbusPoint,
     Point,
+    RedfishDevice,
+    RedfishPoint,
 )
 from coldaisle.config.site import Site
 from coldaisle.drivers.bacnet.network import Network
 from coldaisle.drivers.bacnet.read import BacnetReader
 from coldaisle.drivers.modbus.link import Link
 from coldaisle.drivers.modbus.read import ModbusReader
+from coldaisle.drivers.redfish.read import read_redfish
+from coldaisle.drivers.redfish.service import Service
 from coldaisle.drivers.wire import Reading
 
 
@@ -35,6 +39,7 @@ class Buses:
         self._links: dict[str, Link] = {}
         self._modbus: dict[ModbusDevice, ModbusReader] = {}
         self._bacnet: dict[BacnetDevice, BacnetReader] = {}
+        self._redfish: dict[RedfishDevice, Service] = {}
         self._users = 0
 
     def __enter__(self) -> Self:
@@ -63,6 +68,9 @@ class Buses:
             self._bacnet[device] = BacnetReader(self.network, device)
         return self._bacnet[device]
 
+    def redfish(self, device: RedfishDevice) -> Service:
+        return self._redfish.setdefault(device, Service(device))
+
     async def read(
         self,
         device: FieldDevice,
@@ -72,6 +80,12 @@ class Buses:
         """`written` are those points for which it matters who is in command."""
         if isinstance(device, ModbusDevice):
             readings = await self.modbus(device).read(cast(Sequence[ModbusPoint], points))
+        elif isinstance(device, RedfishDevice):
+            readings = await read_redfish(
+                self.redfish(device),
+                cast(Sequence[RedfishPoint], points),
+                cast(Collection[RedfishPoint], written),
+            )
         else:
             readings = await self.bacnet(device).read(
                 cast(Sequence[BacnetPoint], points), cast(Collection[BacnetPoint], written)

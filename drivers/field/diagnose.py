@@ -4,10 +4,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from coldaisle.config.point_base import FLOW_UNITS
 from coldaisle.config.points import FieldPoint, ModbusDevice, ModbusPoint
 from coldaisle.drivers.modbus.codec import decode
 
 _USUAL_SENTINELS = (32767, -32768, 32768, 65535, 2**31 - 1, -(2**31), 2**32 - 1, -999, -9999, 9999)
+
+_UNITS = {"°C": ("C", "F", "K"), "W": ("W", "kW"), "L/min": FLOW_UNITS}
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,7 @@ class Expected:
     low: float
     high: float
     symbol: str
-    """"°C", "W", "%", or nothing for a flag or a count."""
+    """"°C", "W", "%", "L/min", or nothing for a flag or a count."""
 
     def fits(self, value: float) -> bool:
         # A float with its words swapped is often 1e-41: not zero, and not a measurement.
@@ -34,7 +37,7 @@ def sentinel_cause(raw: float, point: FieldPoint) -> str:
 
 def conversion_causes(raw: float, point: FieldPoint, expected: Expected) -> Iterator[str]:
     """The simplest changes of unit and scale that would give a sensible value."""
-    units: Sequence[str | None] = {"°C": ("C", "F", "K"), "W": ("W", "kW")}.get(expected.symbol, ())
+    units: Sequence[str | None] = _UNITS.get(expected.symbol, ())
     others = [unit for unit in units if unit != (point.unit or units[0])]
     scales = [scale for scale in (0.1, 0.01, 1.0) if not math.isclose(scale, point.scale)]
     changes: list[Mapping[str, object]] = [

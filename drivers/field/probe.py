@@ -40,6 +40,7 @@ _CELSIUS = {
     Role.OUTSIDE: Expected(-45, 50, "°C"),
 }
 _LEVERS = {"setpoint": Expected(8, 45, "°C"), "fan": Expected(5, 100, "%")}
+_COOLANT = Expected(10, 70, "°C")
 _CAUSES_SHOWN = 3
 
 
@@ -73,7 +74,8 @@ def _points(layout: Layout) -> Iterator[tuple[str, Point, Expected, bool]]:
     for sensor in layout.sensors:
         yield sensor.key, sensor.point, _expected(layout, sensor.role, sensor.owner), False
     for actuator in layout.actuators:
-        yield actuator.key, actuator.point, _LEVERS[actuator.lever], True
+        coolant = actuator.lever == "setpoint" and layout.zone_is_liquid[actuator.zones[0]]
+        yield actuator.key, actuator.point, _COOLANT if coolant else _LEVERS[actuator.lever], True
     for name, unit in layout.site.units.items():
         if unit.heartbeat:
             yield f"units.{name}.heartbeat.point", unit.heartbeat.point, _ANYTHING, True
@@ -89,6 +91,12 @@ def _expected(layout: Layout, role: Role, owner: int) -> Expected:
         return Expected(capacity_w / 1000, capacity_w, "W")
     if role is Role.COOLING_POWER:
         return Expected(0, 1e9, "W")
+    if role in (Role.SUPPLY, Role.RETURN, Role.FLOW):
+        unit = layout.site.units[layout.units[owner]]
+        if unit.medium == "liquid":
+            # Litres a second taken for litres a minute would look like a failed pump.
+            flow = Expected(unit.rated_flow_l_min / 5, unit.rated_flow_l_min * 1.5, "L/min")
+            return flow if role is Role.FLOW else _COOLANT
     return _CELSIUS.get(role, _FLAG)
 
 
@@ -115,9 +123,9 @@ async def _verdict(
         return ProbeResult(target.key, "", None, False, reading.fault + _silence_hint(device))
     fault = reading.fault if target.written else sensor_fault(reading)
     value = math.nan if fault else point.from_raw(raw)
-    # A stopped unit may well draw nothing.
+    # A stopped unit may well draw and pump nothing.
     sensible = expected.fits(value) or (
-        value == 0 and target.key.startswith("units.") and expected.symbol == "W"
+        value == 0 and target.key.startswith("units.") and expected.symbol in ("W", "L/min")
     )
     notes = [fault] if fault else []
     if not fault and not sensible:
@@ -134,6 +142,9 @@ async def _verdict(
             causes = await _modbus_causes(buses, device, point, expected)
             at = 1 if point.width > 1 else len(notes)
             notes[at:at] = causes
+    elif target.written and reading.overridden:
+        sensible = False
+        notes.append(f"the unit would not follow it in {reading.overridden}: see control_modes")
     return ProbeResult(
         target.key,
         "" if math.isnan(raw) and "not a number" not in fault else f"{raw:.10g}",
@@ -199,6 +210,8 @@ def _command_note(reading: Reading, device: BacnetDevice) -> str:
 def _silence_hint(device: FieldDevice) -> str:
     if device.protocol == "modbus-rtu":
         return ": check unit_id, baud, parity, stop_bits and the wiring"
+    if device.protocol == "redfish":
+        return ""
     if device.protocol == "bacnet":
         return ": check the address, bacnet.address, and that UDP is let through"
     return ": check host, port, unit_id, and modbus-tcp against modbus-rtu-over-tcp"

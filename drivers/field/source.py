@@ -1,8 +1,9 @@
-"""Polls every Modbus and BACnet point. Nothing that this module imports can write."""
+"""Polls every Modbus, BACnet and Redfish point. Nothing that this module imports can write."""
 
 import math
 import time
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -11,7 +12,7 @@ import numpy as np
 
 from coldaisle.config.arrays import missing
 from coldaisle.config.layout import Layout
-from coldaisle.config.points import FieldDevice, FieldPoint, Point, QueryPoint
+from coldaisle.config.points import FieldDevice, FieldPoint, Point, QueryPoint, RedfishDevice
 from coldaisle.drivers.base import Clock
 from coldaisle.drivers.faults import Faults
 from coldaisle.drivers.field.buses import Buses, field_device, sensor_fault
@@ -72,7 +73,11 @@ class FieldSource:
 
     async def run(self) -> None:
         period_s = self.layout.site.control.period_s
-        with self.buses:
+        async with AsyncExitStack() as kept_open:
+            kept_open.enter_context(self.buses)
+            for first, *_ in self._by_device.values():
+                if isinstance(first.device, RedfishDevice):
+                    await kept_open.enter_async_context(self.buses.redfish(first.device))
             await poll_forever(
                 [
                     (channels[0].device.poll_s or period_s, partial(self._poll, name, channels))

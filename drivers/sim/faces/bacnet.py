@@ -144,9 +144,11 @@ def _identity(point: BacnetPoint, name: str) -> dict[str, Any]:
 
 
 def _input(point: BacnetPoint, name: str, role: Role) -> Any:
-    if role in (Role.RUNNING, Role.HEARTBEAT_ARMED):
+    if role in (Role.RUNNING, Role.HEARTBEAT_ARMED, Role.LEAK):
         return BinaryInputObject(**_identity(point, name), presentValue="inactive")
-    units = "kilowatts" if point.unit == "kW" else "degrees-celsius"
+    units = {"kW": "kilowatts", "L/min": "liters-per-minute"}.get(
+        str(point.unit), "degrees-celsius"
+    )
     return AnalogInputObject(**_identity(point, name), presentValue=0.0, units=units)
 
 

@@ -1,4 +1,5 @@
 """Every server's node agent and vLLM metrics page, under /{name} on one port.
+The Redfish CDUs share it.
 
 The agents are the real ones, over simulated GPUs, so their leases really run out.
 """
@@ -22,6 +23,7 @@ from coldaisle.drivers.agents.core import Agent
 from coldaisle.drivers.agents.routes import agent_app
 from coldaisle.drivers.gpu.backend import Gpu
 from coldaisle.drivers.sim.faces.live import LOOPBACK, LiveHall
+from coldaisle.drivers.sim.faces.redfish import redfish_routes
 from coldaisle.drivers.sim.serving import TPOT_EDGES_S, TTFT_EDGES_S
 from coldaisle.safety.lease import Allowed
 
@@ -52,6 +54,7 @@ async def serve_http(live: LiveHall) -> AsyncIterator[int]:
     app = agent_app(agents)
     app.middlewares.append(count_writes)
     app.router.add_get("/{name}/metrics", metrics)
+    app.add_routes(redfish_routes(live))
     for agent in agents.values():
         agent.activate(_Memory())
         await agent.step()

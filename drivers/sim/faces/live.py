@@ -30,8 +30,16 @@ class LiveHall:
         self.shown = self.hall.read()
 
     def count_write(self, protocol: str) -> None:
-        self.writes[protocol] += 1
+        self.writes[protocol] = self.writes.get(protocol, 0) + 1
         self.changed.set()
+
+    def write(self, index: int, value: float) -> None:
+        """With no priorities, to write the value that was found is to let go."""
+        hall = self.hall
+        if value == hall.cooling.found[index]:
+            hall.cooling.release(index, hall.time_s)
+        else:
+            hall.cooling.write(index, value, hall.time_s)
 
     def beat(self, unit: int, count: float) -> None:
         """A watchdog takes only a changing count as a sign of life."""

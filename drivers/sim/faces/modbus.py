@@ -83,16 +83,12 @@ class _Device:
                 registers[place] = _encode(point, self._live.hall.cooling.value[index])[0]
 
     def _write(self, place: int, word: int) -> None:
-        hall = self._live.hall
         if place in self._beats:
             self._live.beat(self._beats[place], word)
             return
         index, point = self._settings[place]
         value = round(point.from_raw(word - 0x10000 if word >= 0x8000 else word), 6)
-        if value == hall.cooling.found[index]:
-            hall.cooling.release(index, hall.time_s)
-        else:
-            hall.cooling.write(index, value, hall.time_s)
+        self._live.write(index, value)
 
 
 def _encode(point: ModbusPoint, value: float) -> list[int]:

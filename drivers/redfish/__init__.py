@@ -1,0 +1,1 @@
+"""Redfish over HTTP: properties of resources, read with GET and written with PATCH."""

@@ -1,0 +1,61 @@
+"""A service's properties, judged by their status and control mode."""
+
+import difflib
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from coldaisle.config.points import RedfishPoint
+from coldaisle.drivers.redfish.service import Service
+from coldaisle.drivers.wire import NoAnswerError, Reading, WireError
+
+_OUT_OF_SERVICE = "Absent", "UnavailableOffline", "InTest", "Updating"
+"""Poor `Health` is no reason for doubt: that is when the reading matters most."""
+
+
+async def read_redfish(
+    service: Service, points: Sequence[RedfishPoint], written: Collection[RedfishPoint] = ()
+) -> list[Reading]:
+    """One GET for each resource, in turn, since a CDU's controller is small."""
+    fetched: dict[str, dict[str, Any] | WireError] = {}
+    async with service:
+        for point in points:
+            if point.resource not in fetched:
+                try:
+                    fetched[point.resource] = (await service.get(point)).properties
+                except WireError as error:
+                    fetched[point.resource] = error
+    return [_reading(point, fetched[point.resource], point in written) for point in points]
+
+
+def _reading(point: RedfishPoint, resource: dict[str, Any] | WireError, written: bool) -> Reading:
+    if isinstance(resource, WireError):
+        return Reading(fault=str(resource), answered=not isinstance(resource, NoAnswerError))
+    value: Any = resource
+    for name in point.names:
+        owner = {str(i): v for i, v in enumerate(value)} if isinstance(value, list) else value
+        if not isinstance(owner, dict) or name not in owner:
+            close = difflib.get_close_matches(name, owner if isinstance(owner, dict) else (), 1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            return Reading(fault=f"the resource has no {name}{hint}")
+        value = owner[name]
+        if fault := _out_of_service(owner):
+            return Reading(fault=fault)
+    if isinstance(value, str):
+        if value in point.true_states or value in point.false_states:
+            return Reading(float(value in point.true_states))
+        return Reading(fault=f"{value!r:.60} is in neither true_states nor false_states")
+    if isinstance(value, dict) and (inner := {"Reading", "SetPoint"} & value.keys()):
+        return Reading(fault=f"not a number: add /{max(inner) if written else min(inner)} to field")
+    if not isinstance(value, int | float):
+        return Reading(fault="null, or not a number: the device has no reading")
+    mode = owner.get("ControlMode") if written else None
+    overridden = "" if mode is None or mode in point.control_modes else f"ControlMode {mode!r:.40}"
+    return Reading(float(value) if abs(value) < 1e300 else math.nan, overridden=overridden)
+
+
+def _out_of_service(owner: dict[str, Any]) -> str:
+    match owner:
+        case {"Status": {"State": state}} if state in _OUT_OF_SERVICE:
+            return f"its Status is {state}"
+    return ""

@@ -1,0 +1,85 @@
+"""One Redfish service's connection, and fetching its resources."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+from coldaisle.config.points import RedfishDevice, RedfishPoint
+from coldaisle.drivers import polling
+from coldaisle.drivers.wire import NoAnswerError, RefusedError, WireError
+
+_MAX_BYTES = 1_000_000
+_MAX_MESSAGE = 200
+
+
+@dataclass(frozen=True)
+class Resource:
+    properties: dict[str, Any]
+    etag: str
+
+
+class Service:
+    """Use it with `async with`. The connection is kept until the last such block ends."""
+
+    def __init__(self, device: RedfishDevice) -> None:
+        self.device = device
+        self._users = 0
+
+    async def __aenter__(self) -> Self:
+        self._users += 1
+        if self._users == 1:
+            self._client = await polling.HttpClient(self.device).__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._users -= 1
+        if not self._users:
+            await self._client.__aexit__()
+
+    async def get(self, point: RedfishPoint) -> Resource:
+        reply = await self.ask("GET", point)
+        if not (properties := _json_object(reply.body)):
+            raise WireError("the reply is not a Redfish resource: check url and resource")
+        etag = reply.headers.get("ETag", properties.get("@odata.etag"))
+        return Resource(properties, etag if isinstance(etag, str) else "")
+
+    async def ask(
+        self, method: str, point: RedfishPoint, body: object = None, etag: str = ""
+    ) -> "polling.Reply":
+        headers = {"Accept": "application/json", "OData-Version": "4.0"}
+        if body is not None:
+            headers["Content-Type"] = "application/json"
+        if etag:
+            headers["If-Match"] = etag
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            reply = await self._client.exchange(
+                method, self.device.url_of(point), _MAX_BYTES, data, headers
+            )
+        except polling.ScrapeError as error:
+            raise NoAnswerError(str(error)) from None
+        if reply.status // 100 == 2:
+            return reply
+        error_of_status = polling.status_error(reply.status)
+        # 412: the resource changed after it was read, so the write is worth trying again soon.
+        passing = isinstance(error_of_status, polling.NoAnswerError) or reply.status == 412
+        cause = f"{error_of_status}{_explanation(reply.body)}"
+        raise NoAnswerError(cause) if passing else RefusedError(cause)
+
+
+def _json_object(body: bytes) -> dict[str, Any]:
+    try:
+        parsed = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def _explanation(body: bytes) -> str:
+    """The service's own words for an error, quoted."""
+    match _json_object(body):
+        case {"error": {"@Message.ExtendedInfo": [{"Message": str(text)}, *_]}} | {
+            "error": {"message": str(text)}
+        }:
+            return f" ({text[:_MAX_MESSAGE]!r})"
+    return ""

@@ -1,0 +1,26 @@
+"""A coolant loop's flow, from the meters of its CDUs."""
+
+import math
+
+from coldaisle.config.liquid import CoolantLoop
+from coldaisle.config.wiring import Role
+from coldaisle.safety.points import Points, Wiring
+
+
+class Flow:
+    def __init__(self, loop: CoolantLoop, wiring: Wiring, zone: int) -> None:
+        self.trip_l_min = loop.flow_trip_l_min
+        self._meters = wiring.of_units(Role.FLOW, zone)
+
+    def read(self, points: Points) -> tuple[float, float]:
+        """L/min, and its age. NaN where an unread meter could decide whether it is enough."""
+        total_l_min, age_s, unread = 0.0, 0.0, False
+        for meter, running in self._meters:
+            if not math.isnan(points.sensor[meter]):
+                total_l_min += points.sensor[meter]
+                age_s = max(age_s, points.age_s[meter])
+            elif points.sensor[running] == 0:
+                age_s = max(age_s, points.age_s[running])
+            else:
+                unread = True
+        return math.nan if unread and total_l_min < self.trip_l_min else total_l_min, age_s
