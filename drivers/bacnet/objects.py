@@ -22,6 +22,10 @@ _UNITS: dict[str, Unit] = {
     "kilowatts": "kW",
     "megawatts": "MW",
     "percent": "%",
+    "liters-per-minute": "L/min",
+    "liters-per-second": "L/s",
+    "cubic-meters-per-hour": "m3/h",
+    "us-gallons-per-minute": "gpm",
 }
 
 

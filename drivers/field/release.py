@@ -15,6 +15,8 @@ from coldaisle.config.points import (
     FieldPoint,
     ModbusDevice,
     ModbusPoint,
+    RedfishDevice,
+    RedfishPoint,
 )
 from coldaisle.config.site import Site
 from coldaisle.drivers.bacnet.write import write_bacnet
@@ -22,6 +24,7 @@ from coldaisle.drivers.base import Clock
 from coldaisle.drivers.field.buses import Buses
 from coldaisle.drivers.field.ledger import Holding, Ledger
 from coldaisle.drivers.modbus.write import write_modbus
+from coldaisle.drivers.redfish.write import write_redfish
 from coldaisle.drivers.wire import NoAnswerError, Reading, RefusedError, WireError
 from coldaisle.safety.handback import Cell, approve_hand_back
 from coldaisle.safety.record import Record
@@ -100,6 +103,9 @@ async def write_cell(
         await write_modbus(
             buses.link(device), device, cast(ModbusPoint, point), cast(float, cell), fence
         )
+    elif isinstance(device, RedfishDevice):
+        service = buses.redfish(device)
+        await write_redfish(service, cast(RedfishPoint, point), cast(float, cell), fence)
     else:
         await write_bacnet(buses.network, device, cast(BacnetPoint, point), cell, fence)
 
