@@ -157,8 +157,8 @@ class ZoneWatch:
 
 def _recovery(trip: str, medium: str, recovered: bool) -> Event:
     if recovered:
-        message = f"the {medium} is back under its aim: GPUs go free, "
-            "and cooling stays safe until cleared"
+        message = f"the {medium} is back under its aim: GPUs go free"
+        message += ", and cooling stays safe until cleared"
         return Event("info", "trip_eased", trip, message)
     return Event("error", "trip", trip, "over the trip again: its GPUs are held")
 

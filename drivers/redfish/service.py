@@ -45,7 +45,7 @@ class Service:
 
     async def ask(
         self, method: str, point: RedfishPoint, body: object = None, etag: str = ""
-    ) -> "polling.Reply":
+    ) -> polling.Reply:
         headers = {"Accept": "application/json", "OData-Version": "4.0"}
         if body is not None:
             headers["Content-Type"] = "application/json"

@@ -3,6 +3,7 @@
 from coldaisle.config.points import RedfishPoint
 from coldaisle.drivers.redfish.service import Service
 from coldaisle.drivers.wire import Fence, NoAnswerError
+from coldaisle.safety.record import DEPOSED
 
 
 async def write_redfish(service: Service, point: RedfishPoint, raw: float, fence: Fence) -> None:
@@ -14,5 +15,5 @@ async def write_redfish(service: Service, point: RedfishPoint, raw: float, fence
         # Many services refuse a PATCH that does not name the version that it changes.
         etag = (await service.get(point)).etag
         if not fence():
-            raise NoAnswerError("not sent: this gateway no longer leads")
+            raise NoAnswerError(DEPOSED)
         await service.ask("PATCH", point, change, etag)
