@@ -173,11 +173,15 @@ def _lines(value: Any, depth: int) -> Iterator[str]:
 
 
 def replace_model(path: Path, model: Model) -> None:
+    replace_text(path, model_text(model))
+
+
+def replace_text(path: Path, text: str) -> None:
     """On OSError, what was at `path` is still there."""
     draft = path.with_name(f"{path.name}.draft")
     try:
-        with draft.open("w") as file:
-            file.write(model_text(model))
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -18,6 +18,7 @@ from coldaisle.cli.export import export
 from coldaisle.cli.init import init
 from coldaisle.cli.keeper import keeper
 from coldaisle.cli.limit import limit
+from coldaisle.cli.place import place
 from coldaisle.cli.plant import plant
 from coldaisle.cli.release import release
 from coldaisle.cli.replay import replay
@@ -47,6 +48,7 @@ app.command()(run)
 app.command()(release)
 app.command()(clear)
 app.command()(limit)
+app.command()(place)
 app.command()(export)
 app.command()(agent)
 app.command()(keeper)
