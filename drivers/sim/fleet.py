@@ -128,17 +128,14 @@ class Fleet:
         """Those in flight are on the lists of the engines and pools."""
         return self._requests
 
-    @property
-    def lost(self) -> int:
-        """Requests since time 0 that have ended, and missed. One from before may hide a miss."""
-        ledger = self._ledger[0]
-        return int(ledger["requests"] - ledger["on_time"] - ledger["in_flight"])
-
     def fork(self) -> "Fleet":
         """A copy that can be served on without changing this one."""
         twin = copy.copy(self)
-        for name in ("engines", "pools", "variant", "_requests", "_ledger", "_loading"):
-            setattr(twin, name, getattr(self, name).copy())
+        for name in ("engines", "pools", "variant", "_requests", "_ledger"):
+            rows = getattr(self, name)
+            # NumPy copies records field by field, ten times slower than their bytes.
+            setattr(twin, name, rows.view(np.uint8).copy().view(rows.dtype))
+        twin._loading = dict(self._loading)
         return twin
 
     def outcome(self) -> Served:
