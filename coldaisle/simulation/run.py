@@ -11,6 +11,7 @@ from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.hall import Hall, Totals
 from coldaisle.loop import Decision
+from coldaisle.simulation.contender import Contender
 from coldaisle.simulation.controllers import CONTROLLERS, Coldaisle
 from coldaisle.simulation.setup import Setup
 
@@ -27,6 +28,8 @@ class Outcome:
     plan_ms_p50: float
     warnings: dict[str, int]
     """How often each kind of warning or error was raised."""
+    chosen: dict[str, float]
+    """The constants that a baseline picked in hindsight, by site-file key."""
 
     def as_json(self) -> dict[str, object]:
         figures = asdict(self)
@@ -36,7 +39,18 @@ class Outcome:
 
 def simulate(setup: Setup, controller: str, watch: Watcher | None = None) -> Outcome:
     check_controllers([controller])
-    hall = Hall(
+    hall = hall_of(setup)
+    contender = CONTROLLERS[controller](hall)
+    if isinstance(contender, Coldaisle):
+        report_strangers(contender.loop, setup.model)
+        seed(contender.loop, setup.model)
+        if setup.step_test:
+            contender.loop.step_test.start()
+    return play(contender, watch)
+
+
+def hall_of(setup: Setup) -> Hall:
+    return Hall(
         Layout(setup.site),
         setup.scenario,
         setup.seed,
@@ -44,26 +58,32 @@ def simulate(setup: Setup, controller: str, watch: Watcher | None = None) -> Out
         setup.trace,
         setup.rates,
         setup.weather,
+        setup.variation,
     )
-    contender = CONTROLLERS[controller](hall)
-    if isinstance(contender, Coldaisle):
-        report_strangers(contender.loop, setup.model)
-        seed(contender.loop, setup.model)
-        if setup.step_test:
-            contender.loop.step_test.start()
+
+
+def play(contender: Contender, watch: Watcher | None = None) -> Outcome:
+    """Runs the contender's hall to its end."""
+    hall = contender.hall
     warnings: Counter[str] = Counter()
     while (left_s := hall.duration_s - hall.time_s) > 1e-6:
         decision = contender.act()
         if decision:
             warnings.update(event.kind for event in decision.events if event.level != "info")
-        hall.advance(min(setup.site.control.period_s, left_s))
+        hall.advance(min(hall.layout.site.control.period_s, left_s))
         if watch:
             watch(hall, decision)
     timings = contender.timings
     step_p50, step_p99 = np.percentile(timings.step_ms or [0.0], [50, 99]).tolist()
     plan_p50 = float(np.median(timings.plan_ms or [0.0]))
     return Outcome(
-        hall.duration_s / 3600, hall.totals(), step_p50, step_p99, plan_p50, dict(warnings)
+        hall.duration_s / 3600,
+        hall.totals(),
+        step_p50,
+        step_p99,
+        plan_p50,
+        dict(warnings),
+        contender.chosen,
     )
 
 

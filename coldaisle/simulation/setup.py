@@ -5,6 +5,7 @@ from pathlib import Path
 
 from coldaisle.calibration.model import Model
 from coldaisle.config.site import Site
+from coldaisle.drivers.sim.variation import REFERENCE, Variation
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,4 @@ class Setup:
     model: Model | None = None
     """Seeds the controller's learners. `site` already holds its tables."""
     step_test: bool = False
+    variation: Variation = REFERENCE

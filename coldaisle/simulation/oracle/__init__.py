@@ -1,0 +1,1 @@
+"""The controller that knows the true plant and every request to come."""
