@@ -43,7 +43,8 @@ class Seating:
 
 def seat(log: Description, site: Site | None) -> Seating:
     notes: list[str] = []
-    given = site is not None and site.model_fields_set - {"version", "name"} != {"economics"}
+    stated = set(site.model_dump(exclude_defaults=True)) - {"name", "state_dir"} if site else None
+    given = stated not in (None, {"economics"})
     if site is None or not given:
         # A file with nothing but prices leaves the rest to the log.
         site = _inferred(log, notes).model_copy(update={"economics": (site or Site()).economics})
