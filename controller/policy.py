@@ -17,6 +17,7 @@ from coldaisle.controller.serving import Serving, ServingState
 from coldaisle.controller.sizing import Sizing, SizingState
 from coldaisle.controller.steering import Steerer, SteeringState
 from coldaisle.models.commands import Event, Proposal, Steering, Why
+from coldaisle.models.cost import Tariff
 from coldaisle.models.draw import Draw, DrawState
 from coldaisle.models.learning.adapter import Adapter, AdapterState
 from coldaisle.models.snapshot import Holder, Snapshot
@@ -79,7 +80,7 @@ class Controller:
         self.jobs = Jobs(layout, self._groups)
         self._draw, self._serving = Draw(layout), Serving(layout, self.jobs.requests_per_instance)
         self._air, self._cooling = ZoneAirTracker(layout), CoolingMoves(layout, self._groups)
-        self._allocator = Allocator(layout)
+        self._allocator, self._tariff = Allocator(layout), Tariff(layout.site.economics)
         self._steerer, self._sizing = Steerer(layout), Sizing(layout)
         self._no_lever = ~(layout.gpu_cap_enabled | layout.gpu_clock_enabled)
         self._steered = bool((layout.instance_route_enabled | layout.instance_batch_enabled).any())
@@ -295,5 +296,6 @@ class Controller:
             inlet_margin_k=self.adapter.cooling.inlet_margin_k,
             cooling_w=bounds.cooling_w,
             added_w=self.jobs.added_w(snapshot.time_s, self._draw.at_top_clock_w),
+            tariff=self._tariff,
         )
         return plan_request(self._layout, self._groups, situation)
