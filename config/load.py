@@ -177,7 +177,10 @@ def _explain(error: ErrorDetails, draft: Site) -> Mistake:
     if kind == "extra_forbidden":
         owner: Any = draft
         for part in place[:-1]:
-            owner = owner[part] if isinstance(owner, dict | tuple) else getattr(owner, str(part))  # type: ignore[index]
+            if isinstance(owner, dict | tuple):
+                owner = owner[part]  # type: ignore[index]
+            else:  # The draft may have taken a half-liquid zone for air.
+                owner = getattr(owner, str(part), BLANK)
         return Mistake(_key(place), _unknown(str(error["loc"][-1]), type(owner)))
     message = _PLAIN_WORDS.get(kind, error["msg"])
     message = message.removeprefix("Input ").removeprefix("Value error, ")
