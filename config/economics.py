@@ -16,6 +16,7 @@ Usd = Annotated[float, Field(ge=0, le=1e9)]
 Price = Annotated[float, Field(ge=0, le=100)]
 Carbon = Annotated[float, Field(ge=0, le=5)]
 """Bounded so that grams, the other usual unit, are refused."""
+Rent = Annotated[float, Field(ge=1e-6, le=1e6)]
 Years = Annotated[float, Field(ge=0.01, le=100)]
 Pue = Annotated[float, Field(ge=1, le=10)]
 
@@ -74,7 +75,7 @@ class Economics(Section):
     life_years: Years = 4.0
     facility_usd_per_gpu_year: Usd = 0.0
     """Space, staff and upkeep: all but capital and energy."""
-    rental_usd_per_gpu_hour: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    rental_usd_per_gpu_hour: Rent | None = None
     pue: Pue | None = None
     """Taken where no meter shows the cooling's power."""
     price_usd_per_kwh: Price | None = None

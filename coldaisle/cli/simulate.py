@@ -1,6 +1,7 @@
 """`coldaisle simulate`."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,9 +12,10 @@ from coldaisle.config.errors import InputError
 
 if TYPE_CHECKING:
     from coldaisle.config.layout import Layout
-    from coldaisle.report.simulation import Recorder
-    from coldaisle.simulation.run import Outcome
+    from coldaisle.report.comparison import Entry
     from coldaisle.simulation.setup import Setup
+
+_LABEL_WIDTH, _COLUMN_WIDTH = 28, 13
 
 
 def simulate(
@@ -47,6 +49,7 @@ def simulate(
     from coldaisle.drivers.sim.reference import reference_site
     from coldaisle.levers import missing_levers
     from coldaisle.logs import configure_logging
+    from coldaisle.replay.out import out_file
     from coldaisle.simulation.setup import Setup
 
     configure_logging(as_json)
@@ -55,25 +58,30 @@ def simulate(
     site = load_site(config) if config else reference_site(256 if gpus is None else gpus, scenario)
     given = read_model(model) if model else None
     site = overlay(site, given)
+    # The run then begins at midnight on the tariff's own clock, as the day's load does.
+    economics = site.economics.model_copy(update={"timezone": "UTC"})
+    site = site.model_copy(update={"economics": economics})
     setup = Setup(site, scenario, seed, hours, trace, rates, weather, given, step_test)
     names = list(dict.fromkeys(name.strip().lower() for name in controllers.split(",")))
     layout = Layout(site)
     _check_scenario(scenario, layout)
-    lacking, title = missing_levers(layout), f"Simulated: {scenario}, {layout.gpu_count:,} GPUs"
-    if report:
-        inputs = [path for path in (config, model, trace, rates, weather) if path]
-        outcomes = _run_and_report(setup, names, report, inputs, title, lacking)
-    else:
-        outcomes = _run_all(setup, names, {})
-    gpu_count, hours_run = layout.gpu_count, outcomes[names[0]].hours
+    lacking = missing_levers(layout)
+    inputs = [path for path in (config, model, trace, rates, weather) if path]
+    with out_file(report, inputs, "--report") if report else nullcontext() as file:
+        entries = _run_all(setup, names, record=bool(file))
+        hours = entries[names[0]].outcome.hours
+        title = f"Simulated: {scenario}, {layout.gpu_count:,} GPUs, {hours:g} h, seed {seed}"
+        if file:
+            from coldaisle.report.page import render
+            from coldaisle.report.simulation import simulation_page
+
+            file.write(render(simulation_page(title, layout, entries, lacking)))
     if as_json:
-        figures = {name: outcome.as_json() for name, outcome in outcomes.items()}
-        about = {"scenario": scenario, "seed": seed, "gpus": gpu_count, "hours": hours_run}
+        figures = {name: entry.as_json() for name, entry in entries.items()}
+        about = {"scenario": scenario, "seed": seed, "gpus": layout.gpu_count, "hours": hours}
         print(json.dumps(about | {"controllers": figures, "missing_levers": lacking}, indent=2))
     else:
-        _print_table(f"{title}, {hours_run:g} h", outcomes)
-        for sentence in lacking:
-            print(sentence)
+        _print_tables(title, entries, lacking)
 
 
 def _check_scenario(scenario: str, layout: "Layout") -> None:
@@ -85,96 +93,41 @@ def _check_scenario(scenario: str, layout: "Layout") -> None:
         raise InputError(f"--scenario: {scenario} cuts power budgets, and this site has none")
 
 
-def _run_and_report(
-    setup: "Setup", names: list[str], path: Path, inputs: list[Path], title: str, lacking: list[str]
-) -> dict[str, "Outcome"]:
-    from coldaisle.replay.out import out_file
-    from coldaisle.report.page import render
-    from coldaisle.report.simulation import Recorder, simulation_page
-
-    recorders = {name: Recorder(setup.site.control.period_s) for name in names}
-    with out_file(path, inputs, "--report") as file:
-        outcomes = _run_all(setup, names, recorders)
-        title = f"{title}, {outcomes[names[0]].hours:g} h, seed {setup.seed}"
-        file.write(render(simulation_page(title, outcomes, recorders, _rows(outcomes), lacking)))
-    return outcomes
-
-
-def _run_all(
-    setup: "Setup", names: list[str], recorders: dict[str, "Recorder"]
-) -> dict[str, "Outcome"]:
-    import multiprocessing
+def _run_all(setup: "Setup", names: list[str], record: bool) -> dict[str, "Entry"]:
     from functools import partial
 
-    from rich.console import Console
-    from rich.progress import Progress
+    from coldaisle.report.comparison import enter
+    from coldaisle.simulation.run import check_controllers
+    from coldaisle.workers import workers
 
-    from coldaisle.drivers.sim.hall import Hall
-    from coldaisle.simulation import run
-
-    def show(name: str, hall: Hall, _decision: object) -> None:
-        progress.update(tasks[name], total=hall.duration_s, completed=hall.time_s)
-        if recorders:
-            recorders[name].watch(hall)
-
-    run.check_controllers(names)
-    with Progress(console=Console(stderr=True), refresh_per_second=4) as progress:
-        tasks = {name: progress.add_task(name, total=None) for name in names}
-        outcomes: dict[str, Outcome] = {}
-        # A second process takes seconds to start, and cannot feed a report's recorders.
-        if len(names) > 1 and not recorders and (setup.hours is None or setup.hours >= 6):
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                others = {name: pool.apply_async(run.simulate, (setup, name)) for name in names[1:]}
-                outcomes[names[0]] = run.simulate(setup, names[0], partial(show, names[0]))
-                for name, job in others.items():
-                    outcomes[name] = job.get()
-                    progress.update(tasks[name], total=1, completed=1)
-            return outcomes
-        return {name: run.simulate(setup, name, partial(show, name)) for name in names}
+    check_controllers(names)
+    # Other processes take seconds to start.
+    long = setup.hours is None or setup.hours * (len(names) - 1) >= 6
+    with workers(parallel=long and len(names) > 1) as run:
+        entries = run({name: partial(enter, setup, name, record) for name in names})
+    return dict(zip(names, entries, strict=True))
 
 
-def _print_table(title: str, outcomes: dict[str, "Outcome"]) -> None:
+def _print_tables(title: str, entries: dict[str, "Entry"], lacking: list[str]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
-    from rich.text import Text
 
-    table = Table("", *(Column(name, justify="right") for name in outcomes), title=title)
-    for row in _rows(outcomes):
-        table.add_row(*map(Text, row))
-    Console().print(table)
+    from coldaisle.economics import words
+    from coldaisle.replay.text import plain
+    from coldaisle.report.comparison import choices, total_rows
 
-
-def _rows(outcomes: dict[str, "Outcome"]) -> list[list[str]]:
-    rows = {
-        "Total energy, kWh": ("total_energy_kwh", "{:,.2f}"),
-        "Job energy (GPUs and cooling), kWh": ("job_energy_kwh", "{:,.2f}"),
-        "Cooling energy, kWh": ("cooling_energy_kwh", "{:,.2f}"),
-        "Requests": ("requests", "{:,}"),
-        "Latency objective missed": ("slo_violation_rate", "{:.2%}"),
-        "Throttling, GPU-seconds": ("throttle_gpu_s", "{:,.0f}"),
-        "Over a power budget, s": ("over_budget_s", "{:,.0f}"),
-        "Peak row power, kW": ("peak_row_kw", "{:,.1f}"),
-        "Hottest GPU, °C": ("max_gpu_temp_c", "{:.1f}"),
-        "Hottest inlet, °C": ("max_inlet_c", "{:.1f}"),
-        "Setpoint writes": ("setpoint_writes", "{:,}"),
-    }
-    for label, key in (
-        ("Quality of the tokens", "quality"),
-        ("Speed of opaque work", "opaque_speed"),
-    ):
-        if any(getattr(outcome.totals, key) < 0.9995 for outcome in outcomes.values()):
-            rows[label] = (key, "{:.3f}")
-    table, static = [], outcomes.get("static")
-    for label, (key, form) in rows.items():
-        cells = []
-        for outcome in outcomes.values():
-            value = getattr(outcome.totals, key)
-            base = getattr(static.totals, key) if static and static is not outcome else 0
-            change = f" ({value / base - 1:+.1%})" if base and key.endswith("_kwh") else ""
-            cells.append(form.format(value) + change)
-        table.append([label, *cells])
-    pools = next(iter(outcomes.values())).totals.pools
-    for pool in pools if len(pools) > 1 else ():
-        missed = (outcome.totals.pools[pool].slo_violation_rate for outcome in outcomes.values())
-        table.append([f"Missed in pool {pool}", *map("{:.2%}".format, missed)])
-    return table
+    console, names = Console(), list(entries)
+    # Figures are never cut short: controllers that do not fit go in a further table.
+    across = max((console.width - _LABEL_WIDTH) // _COLUMN_WIDTH, 2)
+    totals = total_rows(entries)
+    economics = words.rows(*(entry.economics for entry in entries.values()))
+    for first in range(0, len(names), across):
+        columns = (Column(name, justify="right", no_wrap=True) for name in names[first:][:across])
+        table = Table("", *columns, title=title)
+        for rows in (totals, economics):
+            for label, *cells in rows:
+                table.add_row(*map(plain, (label, *cells[first:][:across])))
+            table.add_section()
+        console.print(table)
+    for sentence in (*choices(entries), *entries[names[0]].economics["notes"], *lacking):
+        console.print(plain(sentence), soft_wrap=True)

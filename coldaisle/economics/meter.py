@@ -10,6 +10,7 @@ from coldaisle.config.arrays import Floats, Ints, fill, group_sum
 from coldaisle.config.economics import Economics
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
+from coldaisle.economics.words import unpriced
 from coldaisle.models.cost import BUSY_OVER_IDLE, Operation, Tariff, figures
 from coldaisle.models.demand import Tally
 from coldaisle.models.snapshot import Snapshot
@@ -46,10 +47,9 @@ class _Means:
         self._sums, self._known_s = np.zeros((2, len(_Sample._fields)))
 
     def add(self, sample: Floats, span_s: float) -> None:
-        keep, known = math.exp(-span_s / self._tau_s), np.isfinite(sample)
-        if self._tau_s < math.inf:
-            # What is no longer read is no longer known.
-            keep = keep * known
+        known = np.isfinite(sample)
+        # A mean that forgets no longer knows what is no longer read.
+        keep = math.exp(-span_s / self._tau_s) * (known | math.isinf(self._tau_s))
         self._sums = self._sums * keep + np.where(known, sample, 0) * span_s
         self._known_s = self._known_s * keep + known * span_s
 
@@ -135,7 +135,8 @@ class _Reader:
             total_w * float(self._tariff.usd_per_kwh(now.time_s)),
             total_w * float(self._tariff.kg_per_kwh(now.time_s)),
             gpu_w.sum(),
-            *((serving.sum(), gpu_w[serving].sum()) if serving.any() else (math.nan, math.nan)),
+            float(serving.sum()) or math.nan,
+            float(gpu_w[serving].sum()) or math.nan,
             *self._served_per_s(now, bool(serving.any())),
         )
 
@@ -155,7 +156,7 @@ class _Reader:
         return math.nan, math.nan, math.nan
 
     def _notes(self) -> list[str]:
-        layout, notes = self.layout, []
+        layout, notes = self.layout, list(unpriced(self.layout.site.economics))
         if (unmetered := self._server_meter < 0).any():
             notes.append(
                 "Where no budget has a meter, the rest of a server counts at its rest_power_w."

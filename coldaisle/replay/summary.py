@@ -10,7 +10,9 @@ import numpy as np
 
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.logs import Description
+from coldaisle.economics.meter import Meter
 from coldaisle.levers import missing_levers
+from coldaisle.replay.saving import priced
 from coldaisle.replay.steps import Batch, reason_text
 
 _MOST_EVENTS = 200
@@ -43,6 +45,7 @@ class Summary:
     notes: dict[str, None] = field(default_factory=dict)
     layout: Layout | None = None
     saving: dict[str, Any] | None = None
+    _meter: Meter = field(default_factory=Meter)
     _scored: int = 0
     _squared_k2: float = 0.0
 
@@ -60,6 +63,7 @@ class Summary:
         self._add_gpus(batch, step_s)
         self._add_settings(batch)
         for step in batch.steps:
+            self._meter.add(step.layout, step.decision.screened, step.span_s)
             self.differing += bool(step.differences)
             self.notes |= dict.fromkeys(step.notes[: _MOST_EVENTS - len(self.notes)])
             for event in step.decision.events:
@@ -112,6 +116,7 @@ class Summary:
 
     def as_json(self, log: Description | None, assumptions: tuple[str, ...] = ()) -> dict[str, Any]:
         """`log` is None for a journal."""
+        economics = self._meter.so_far()
         result: dict[str, Any] = {
             "gpus": len(self.gpus),
             "samples": self.measured,
@@ -122,7 +127,7 @@ class Summary:
             if self._scored
             else None,
             "steps": self.steps,
-            "saving": self.saving,
+            "saving": priced(self.saving, economics),
             "missing_levers": missing_levers(self.layout, log is not None) if self.layout else [],
             "gpu_seconds_by_reason": dict(self.reason_s.most_common()),
             "by_gpu": [asdict(gpu) for gpu in self.gpus.values()],
@@ -136,7 +141,7 @@ class Summary:
             totals["max_temp_c"] = gpu.highest.get("temp_c")
             totals["max_power_w"] = gpu.highest.get("power_w")
         plain: dict[str, Any] = _plain(result)
-        return plain
+        return plain | {"economics": economics if economics["energy_kwh"] else None}
 
 
 def _about(log: Description) -> dict[str, Any]:

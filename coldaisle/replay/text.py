@@ -8,6 +8,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from coldaisle.economics.words import rows as economics_rows
 from coldaisle.replay import words
 from coldaisle.replay.words import Result, number, span
 
@@ -16,45 +17,45 @@ _MOST_ROWS = 16
 
 def print_summary(result: Result) -> None:
     console = Console()
-    for section in (_overview, _decisions, _facility, _saving, _remarks):
+    for section in (_overview, _decisions, _facility, _economics, _saving, _remarks):
         for part in section(result):
             console.print(part, soft_wrap=isinstance(part, Text))
 
 
-def _text(text: str) -> Text:
+def plain(text: str) -> Text:
     """Names come from logs, so neither markup nor a terminal's escape codes may act."""
     return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text))
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[RenderableType]:
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[RenderableType]:
     first, *others = headings
-    columns = (Column(_text(heading), justify="right") for heading in others)
-    table = Table(Column(first, overflow="fold"), *columns, box=box.SIMPLE_HEAD)
+    columns = (Column(plain(heading), justify="right") for heading in others)
+    grid = Table(Column(first, overflow="fold"), *columns, box=box.SIMPLE_HEAD)
     rows = list(rows)
     for row in rows[:_MOST_ROWS]:
-        table.add_row(*map(_text, row))
+        grid.add_row(*map(plain, row))
     if len(rows) > _MOST_ROWS:
-        table.caption = f"and {len(rows) - _MOST_ROWS:,} more: --json lists them all"
-    yield table
+        grid.caption = f"and {len(rows) - _MOST_ROWS:,} more: --json lists them all"
+    yield grid
 
 
 def _overview(result: Result) -> Iterator[RenderableType]:
-    yield _text(f"Read {words.contents(result)}.")
+    yield plain(f"Read {words.contents(result)}.")
     if "differing_decisions" in result:
         count, steps = result["differing_decisions"], result["steps"]
-        yield _text(f"{count:,} of {steps:,} decisions differ from those in the journal.")
+        yield plain(f"{count:,} of {steps:,} decisions differ from those in the journal.")
     if result["max_temp_c"] is not None:
-        yield _text(f"The hottest core reached {result['max_temp_c']:.3g} °C.")
-        yield _text(words.forecast(result))
+        yield plain(f"The hottest core reached {result['max_temp_c']:.3g} °C.")
+        yield plain(words.forecast(result))
 
 
 def _decisions(result: Result) -> Iterator[RenderableType]:
     if reasons := result["gpu_seconds_by_reason"]:
-        yield _text("\nWhat the controller would have done, by share of GPU time:")
+        yield plain("\nWhat the controller would have done, by share of GPU time:")
         for reason, seconds in reasons.items():
-            yield _text(f"  {seconds / sum(reasons.values()):6.1%}  {reason}")
+            yield plain(f"  {seconds / sum(reasons.values()):6.1%}  {reason}")
         hottest = sorted(result["by_gpu"], key=lambda gpu: -(gpu["max_temp_c"] or 0))
-        yield from _table(
+        yield from table(
             ("GPU", "Peak °C", "Peak W", "Throttle in", "Capped", "Least W", "Least MHz"),
             (
                 (
@@ -70,28 +71,35 @@ def _decisions(result: Result) -> Iterator[RenderableType]:
             ),
         )
     for key, setting in result["settings"].items():
-        yield _text(
+        yield plain(
             f"{key}: {setting['lowest']:g} to {setting['highest']:g} asked for "
             f"{setting['steps']:,} ×; last because: {setting['last_reason']}"
         )
     for event in result["events"][:_MOST_ROWS]:
         times = f" ({event['count']} times)" if event["count"] > 1 else ""
-        yield _text(f"At {span(event['time_s'])}, {event['subject']}: {event['message']}{times}")
+        yield plain(f"At {span(event['time_s'])}, {event['subject']}: {event['message']}{times}")
 
 
 def _facility(result: Result) -> Iterator[RenderableType]:
     if result.get("series"):
-        yield from _table(*words.series_table(result))
+        yield from table(*words.series_table(result))
+
+
+def _economics(result: Result) -> Iterator[RenderableType]:
+    if figures := result["economics"]:
+        known = [row for row in economics_rows(figures) if row[1] != "unknown"]
+        yield from table(("", "As recorded"), known)
+        yield from map(plain, figures["notes"])
 
 
 def _saving(result: Result) -> Iterator[RenderableType]:
     if saving := result["saving"]:
-        yield _text(words.saving(saving))
+        yield plain(words.saving(saving))
         for line in words.what_ifs(saving):
-            yield _text(f"  {line}")
+            yield plain(f"  {line}")
     for sentence in result["missing_levers"]:
-        yield _text(sentence)
+        yield plain(sentence)
 
 
 def _remarks(result: Result) -> Iterator[RenderableType]:
-    yield from map(_text, words.remarks(result))
+    yield from map(plain, words.remarks(result))

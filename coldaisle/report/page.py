@@ -31,6 +31,18 @@ class Line:
         tables = trace.mean, trace.low, trace.high
         return cls(name, trace.time_s, *(table[:, column] for table in tables))
 
+    @classmethod
+    def plain(cls, name: str, time_s: Floats, value: Floats) -> "Line":
+        return cls(name, time_s, value, value, value)
+
+    def smoothed(self, points: int) -> "Line":
+        """The means of about this many runs of its points, with no band."""
+        known = np.isfinite(self.value)
+        starts = np.arange(0, known.sum(), max(known.sum() // points, 1))
+        sizes = np.diff(starts, append=known.sum())
+        means = (np.add.reduceat(row[known], starts) / sizes for row in (self.time_s, self.value))
+        return Line.plain(self.name, *means)
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -57,6 +69,33 @@ class Chart:
 
 
 @dataclass(frozen=True)
+class Curve:
+    name: str
+    x: Floats
+    y: Floats
+    notes: Sequence[str] = ()
+    """Shown for the point under the pointer."""
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A chart whose x axis is not time. Its first curve stands out."""
+
+    title: str
+    unit: str
+    x_title: str
+    shown: Sequence[Curve]
+    log_y: bool = False
+
+    def data(self) -> dict[str, Any]:
+        lines = [
+            {"name": c.name, "x": _plain(c.x, 5), "y": _plain(c.y, 4), "notes": list(c.notes)}
+            for c in self.shown
+        ]
+        return {"kind": "curves", "x_title": self.x_title, "log_y": self.log_y, "lines": lines}
+
+
+@dataclass(frozen=True)
 class Table:
     title: str
     headings: Sequence[str]
@@ -71,7 +110,7 @@ class Points:
     items: Sequence[str]
 
 
-Part = str | Chart | Table | Points
+Part = str | Chart | Plot | Table | Points
 """A string is a paragraph. A part with nothing in it is left out."""
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from coldaisle.config.arrays import Floats, missing
+from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.drivers.logs import Logs, Series
 from coldaisle.models.commands import STEER_WHY_TEXT, SteerWhy
@@ -39,6 +40,7 @@ class Move:
 class Recorder:
     def __init__(self) -> None:
         self.foresight = Record()
+        self.layout: Layout | None = None
         self.moves: list[Move] = []
         self.steering: Counter[str] = Counter()
         self.changed: Counter[tuple[str, Verdict]] = Counter()
@@ -101,6 +103,7 @@ class Recorder:
 
     def note(self, step: Step) -> None:
         """Each step as it is made, ahead of the windows and the batches that hold it."""
+        self.layout = step.layout
         if not self._begun:
             self._begun = True
             self._start_s = step.snapshot.time_s - step.time_s

@@ -8,6 +8,7 @@ from pathlib import Path
 from coldaisle.replay import words
 from coldaisle.replay.words import Result, counted, number, span
 from coldaisle.report import verdict
+from coldaisle.report.economics import economics_sections
 from coldaisle.report.foresight import HORIZON_S, NOTICE_S
 from coldaisle.report.page import Chart, Line, Page, Part, Points, Table
 from coldaisle.report.recorder import Recorder
@@ -43,6 +44,9 @@ def replay_page(paths: Sequence[Path], result: Result, recorder: Recorder) -> Pa
             "Estimated saving": list(_saving(result["saving"], recorder))
             if result["saving"]
             else [],
+            **economics_sections(
+                {"As recorded": result["economics"]} if result["economics"] else {}, recorder.layout
+            ),
             "Facility": list(_facility(result, recorder)) if recorder.facility else [],
             "What is missing, assumed or skipped": [
                 Points("Levers that this site lacks", result["missing_levers"]),

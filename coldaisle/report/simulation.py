@@ -4,88 +4,85 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from coldaisle.drivers.sim.hall import Hall
-from coldaisle.report.page import Chart, Figure, Line, Page, Points, Table
-from coldaisle.report.trace import Trace
-from coldaisle.simulation.run import Outcome
+from coldaisle.config.layout import Layout
+from coldaisle.report.comparison import SERIES, Entry, choices, total_rows
+from coldaisle.report.economics import economics_sections
+from coldaisle.report.page import Chart, Figure, Line, Page, Part, Points, Table
 
-# By section: a title, a unit, and the figure as the hall's truth gives it.
+# By section: a title, a unit, and a key of `SERIES`.
 _CHARTS = {
     "Power": (
-        ("Total power", "kW", lambda t: (t.server_power_w.sum() + t.cooling_power_w) / 1e3),
-        ("GPU power", "kW", lambda t: t.gpu_power_w.sum() / 1e3),
-        ("Cooling power", "kW", lambda t: t.cooling_power_w / 1e3),
-        ("The most loaded budget", "kW", lambda t: _most(t.budget_power_w) / 1e3),
+        ("Total power", "kW", "total_kw"),
+        ("GPU power", "kW", "gpu_kw"),
+        ("Cooling power", "kW", "cooling_kw"),
+        ("The most loaded budget", "kW", "budget_kw"),
     ),
     "Heat": (
-        ("Hottest core", "°C", lambda t: _most(t.core_c)),
-        ("GPUs throttling", "", lambda t: t.throttling.sum()),
-        ("Hottest inlet", "°C", lambda t: _most(t.inlet_c)),
-        ("Warmest supply air", "°C", lambda t: _most(t.supply_c)),
+        ("Hottest core", "°C", "core_c"),
+        ("GPUs throttling", "", "throttling"),
+        ("Hottest inlet", "°C", "inlet_c"),
+        ("Warmest supply", "°C", "supply_c"),
     ),
-    "Work": (
-        ("Mean GPU clock", "MHz", lambda t: t.clock_mhz.mean() if len(t.clock_mhz) else np.nan),
-        ("Requests offered", "a second", lambda t: t.request_rate),
-    ),
+    "Work": (("Mean GPU clock", "MHz", "clock_mhz"),),
 }
-_FIGURES = [figure for charts in _CHARTS.values() for _, _, figure in charts]
-
-
-def _most(values: Sequence[float]) -> float:
-    return float(np.fmax.reduce(values, initial=np.nan))
-
-
-class Recorder:
-    """Watches one controller's run."""
-
-    def __init__(self, period_s: float) -> None:
-        self.trace = Trace(len(_FIGURES), period_s)
-
-    def watch(self, hall: Hall) -> None:
-        truth = hall.truth()
-        row = [figure(truth) for figure in _FIGURES]  # type: ignore[no-untyped-call]
-        self.trace.add(np.array([truth.time_s]), np.array([row], float))
+# With more controllers than this, their wiggles and bands would hide one another.
+_MOST_IN_DETAIL, _SMOOTH_POINTS = 3, 72
 
 
 def simulation_page(
-    title: str,
-    outcomes: dict[str, Outcome],
-    recorders: dict[str, Recorder],
-    rows: Sequence[Sequence[str]],
-    missing_levers: Sequence[str],
+    title: str, layout: Layout, entries: dict[str, Entry], missing_levers: Sequence[str]
 ) -> Page:
-    """`rows` are the totals: a label, then a cell for each controller."""
-    columns = iter(range(len(_FIGURES)))
-    charts = {
-        section: [
-            Chart(name, unit, [Line.of(who, one.trace, column) for who, one in recorders.items()])
-            for (name, unit, _), column in zip(specs, columns, strict=False)
-        ]
+    first = next(iter(entries.values()))
+    charts: dict[str, list[Part]] = {
+        section: [_chart(name, unit, key, entries) for name, unit, key in specs]
         for section, specs in _CHARTS.items()
     }
+    missed = [Line.plain(name, *(np.array(e.missed) * (1, 100)).T) for name, e in entries.items()]
+    offered = Line.of("The same for all", first.trace, list(SERIES).index("requests_per_s"))
+    charts["Work"] += [
+        Chart("Objective missed so far", "%", missed),
+        Chart("Requests offered", "a second", [offered] if offered.high.any() else []),
+    ]
     caveat = (
         "Every figure is the simulated hall's own truth, not a controller's belief, and every "
         "controller met the same requests and weather. None was measured on real hardware."
     )
+    totals = Table("Over the whole run", ("", *entries), total_rows(entries))
+    economics = {name: entry.economics for name, entry in entries.items()}
     return Page(
         title=title,
         badge="Simulation: no real hardware",
         subtitle=caveat,
-        figures=list(_figures(outcomes)),
+        figures=list(_figures(entries)),
         verdict=[Points("Levers that this site lacks", missing_levers)],
-        sections={"Totals": [Table("Over the whole run", ("", *outcomes), rows)], **charts},
-        duration_s=3600 * next(iter(outcomes.values())).hours,
+        sections={
+            "Totals": [totals, *choices(entries)],
+            **charts,
+            **economics_sections(economics, layout),
+        },
+        duration_s=3600 * first.outcome.hours,
     )
 
 
-def _figures(outcomes: dict[str, Outcome]) -> Iterator[Figure]:
-    """The first controller, against the last."""
-    (name, first), (rival, last) = (list(outcomes.items())[i] for i in (0, -1))
+def _chart(title: str, unit: str, key: str, entries: dict[str, Entry]) -> Part:
+    lines = [Line.of(name, one.trace, list(SERIES).index(key)) for name, one in entries.items()]
+    if key == "throttling" and not any((line.high > 0).any() for line in lines):
+        return "No GPU throttled under any controller."
+    if len(lines) > _MOST_IN_DETAIL:
+        lines = [line.smoothed(_SMOOTH_POINTS) for line in lines]
+    return Chart(title, unit, lines)
+
+
+def _figures(entries: dict[str, Entry]) -> Iterator[Figure]:
+    """coldaisle against static, or else the first against the last."""
+    name = "coldaisle" if "coldaisle" in entries else next(iter(entries))
+    others = [other for other in entries if other != name]
+    rival = "static" if "static" in others else others[-1] if others else name
     for label, key, form in (
         ("Job energy", "job_energy_kwh", "{:,.1f} kWh"),
         ("Total energy", "total_energy_kwh", "{:,.1f} kWh"),
         ("Objective missed", "slo_violation_rate", "{:.2%}"),
         ("Throttling", "throttle_gpu_s", "{:,.0f} GPU-s"),
     ):
-        value, other = (form.format(getattr(one.totals, key)) for one in (first, last))
+        value, other = (form.format(getattr(entries[n].outcome.totals, key)) for n in (name, rival))
         yield Figure(f"{label}, {name}", value, f"{rival}: {other}" * (rival != name))

@@ -75,15 +75,20 @@ class Traffic:
         return grid.slowest_clock(objective, flat(caution), batch).reshape(DRAWS, -1)
 
     def power_w(self, weight: Floats, clock: Floats) -> Floats:
-        """Of each of an instance's GPUs. With a Poisson batch, it is idle exp(-B) of the time."""
+        """Of each of an instance's GPUs."""
         layout, first = self.layout, self.layout.instance_first_gpu
         pacing = Pacing.at(self.beliefs.engine, self.mix, clock)
         batch = pacing.steady_batch(self.tokens_per_s(weight)) + 1e-9
-        busy = -np.expm1(-batch)
-        work = work_share(
-            self.beliefs.decode_power, batch / busy, pacing.prefill_share(batch / busy)
-        )
         curve = PowerCurve(*(table[:, first] for table in vars(self.beliefs.curve).values()))
-        busy_w = layout.gpu_max_w[first] * curve.share(clock) * work
-        power_w: Floats = busy * busy_w + (1 - busy) * layout.gpu_idle_w[first]
-        return power_w
+        full_w, idle_w = layout.gpu_max_w[first] * curve.share(clock), layout.gpu_idle_w[first]
+        return serving_gpu_w(pacing, batch, self.beliefs.decode_power, full_w, idle_w)
+
+
+def serving_gpu_w(
+    pacing: Pacing, batch: Floats, decode_power: Floats, full_w: Floats, idle_w: Floats
+) -> Floats:
+    """`full_w` is its most at that clock. With a Poisson batch, it is idle exp(-B) of the time."""
+    busy = -np.expm1(-batch)
+    work = work_share(decode_power, batch / busy, pacing.prefill_share(batch / busy))
+    power_w: Floats = busy * full_w * work + (1 - busy) * idle_w
+    return power_w

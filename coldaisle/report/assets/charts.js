@@ -52,23 +52,35 @@ function mapTraces(chart, unit_s) {
   }];
 }
 
+function curveTraces(chart) {
+  return chart.lines.map((line, i) => ({
+    x: line.x, y: line.y, text: line.notes.map(asText), name: asText(line.name), mode: "lines",
+    line: { color: COLOURS[i % COLOURS.length], width: i ? 1.6 : 3.5, dash: DASHES[i % DASHES.length] },
+  }));
+}
+
 function draw(element, chart, duration_s) {
   const [unit, unit_s] = UNITS.find(([, size]) => duration_s >= 3 * size) ?? UNITS.at(-1);
   const isMap = chart.kind === "map", grid = { gridcolor: "#e8ecf0", zerolinecolor: "#c5ccd4" };
   const rows = { type: "category", autorange: "reversed", showgrid: false, automargin: true };
-  return Plotly.newPlot(element, (isMap ? mapTraces : lineTraces)(chart, unit_s), {
-    height: isMap ? 110 + 17 * chart.lines.length : 250,
+  const overTime = chart.kind !== "curves";
+  const traces = { lines: lineTraces, map: mapTraces, curves: curveTraces }[chart.kind](chart, unit_s);
+  // The legend takes its rows out of the height, and a narrow screen has few names to a row.
+  const legendRows = Math.ceil(chart.lines.length / Math.max(Math.floor(element.clientWidth / 135), 1));
+  return Plotly.newPlot(element, traces, {
+    height: isMap ? 110 + 17 * chart.lines.length : (overTime ? 230 : 320) + 20 * legendRows,
     margin: { l: 48, r: 8, t: 8, b: 40 },
     font: { family: "system-ui, sans-serif", color: "#1b2430" },
-    hovermode: isMap ? "closest" : "x unified",
+    hovermode: chart.kind === "lines" ? "x unified" : "closest",
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     showlegend: !isMap,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", tracegroupgap: 0 },
     xaxis: {
-      ...grid, showgrid: !isMap, range: [0, Math.max(duration_s, 1) / unit_s], hoverformat: ".4~g",
-      title: { text: unit + " from the start", font: { size: 12 } },
+      ...grid, showgrid: !isMap, hoverformat: ".4~g",
+      range: overTime ? [0, Math.max(duration_s, 1) / unit_s] : undefined,
+      title: { text: chart.x_title ?? unit + " from the start", font: { size: 12 } },
     },
-    yaxis: isMap ? rows : { ...grid, automargin: true },
+    yaxis: isMap ? rows : { ...grid, automargin: true, ...(chart.log_y && { type: "log", dtick: "D2", minorloglabels: "complete" }) },
   }, { responsive: true, displayModeBar: false });
 }
 

@@ -1,0 +1,60 @@
+"""The figures of `models.cost` in words, for the terminal, the reports and the live page alike."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from coldaisle.config.economics import Economics
+
+_Figures = Mapping[str, Any]
+
+
+def amount(value: float) -> str:
+    """To three figures, or to the unit if that is finer."""
+    if abs(value) >= 100 or value == 0:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}" if abs(value) >= 1e-4 else f"{value:.1e}"
+
+
+def usd(value: float) -> str:
+    """Unit costs differ in tenths of a cent."""
+    return "-" * (value < 0) + (
+        f"${abs(value):.3f}" if 0.01 <= abs(value) < 10 else f"${abs(value):,.2f}"
+    )
+
+
+def carbon(kg: float) -> str:
+    return f"{amount(kg)} kg CO₂e"
+
+
+def _break_even(share: float) -> str:
+    return f"{share:.1%}" if share <= 1 else "never"
+
+
+_ROWS = (
+    ("Energy, kWh", "energy_kwh", amount),
+    ("Tokens per joule", "tokens_per_joule", amount),
+    ("Goodput, tokens/s per MW", "goodput_tokens_per_s_per_mw", amount),
+    ("PUE", "pue", "{:.3f}".format),
+    ("Utilisation", "utilization", "{:.1%}".format),
+    ("Cost of a useful GPU-hour", "usd_per_gpu_hour", usd),
+    ("Cost of a million tokens", "usd_per_million_tokens", usd),
+    ("Cost of the energy", "energy_usd", usd),
+    ("Carbon, kg CO₂e", "carbon_kg", amount),
+    ("Carbon, g per million tokens", "carbon_g_per_million_tokens", amount),
+    ("Owning beats renting above", "break_even_utilization", _break_even),
+)
+
+
+def rows(*columns: _Figures) -> list[tuple[str, ...]]:
+    """A label, then each column's figure as text."""
+    return [
+        (label, *("unknown" if one[key] is None else form(one[key]) for one in columns))
+        for label, key, form in _ROWS
+        if key != "break_even_utilization" or any(one[key] is not None for one in columns)
+    ]
+
+
+def unpriced(economics: Economics) -> Iterator[str]:
+    keys = ("capex_usd_per_gpu", "price_usd_per_kwh", "carbon_kg_per_kwh")
+    if missing := [key for key in keys if getattr(economics, key) is None]:
+        yield f"For more figures, set {', '.join(missing)} in a site file's [economics] table."
