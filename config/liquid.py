@@ -110,8 +110,10 @@ class Cdu(BaseUnit):
 
 
 def _medium(table: Any) -> str:
+    """A loop or CDU that leaves out its `medium` is told so, not that its keys are unknown."""
     keys = table if isinstance(table, dict) else getattr(table, "__dict__", {})
-    return "<air>" if keys.get("medium", "air") == "air" else "<liquid>"
+    implied = "liquid" if keys.keys() & {"flow_trip_l_min", "rated_flow_l_min"} else "air"
+    return "<air>" if keys.get("medium", implied) == "air" else "<liquid>"
 
 
 AnyZone = Annotated[

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Literal
 
 from coldaisle.config.envelope import envelope_of
-from coldaisle.config.liquid import MOVER
+from coldaisle.config.liquid import MOVER, Cdu, CoolantLoop
 from coldaisle.config.points import Point
 from coldaisle.config.site import Site
 
@@ -84,11 +84,11 @@ def sensors_of(site: Site) -> tuple[Sensor, ...]:
 
 def _sensor_slots(site: Site) -> Iterator[tuple[str, Role, int, Point | None]]:
     for z, (name, zone) in enumerate(site.zones.items()):
-        for i, point in enumerate(() if zone.medium == "liquid" else zone.inlets):
+        for i, point in enumerate(() if isinstance(zone, CoolantLoop) else zone.inlets):
             yield f"zones.{name}.inlets[{i}]", Role.INLET, z, point
         yield f"zones.{name}.dew_point", Role.DEW_POINT, z, zone.dew_point
         yield f"zones.{name}.enable", Role.ENABLE, z, zone.enable
-        if zone.medium == "liquid":
+        if isinstance(zone, CoolantLoop):
             for i, point in enumerate(zone.leaks):
                 yield f"zones.{name}.leaks[{i}]", Role.LEAK, z, point
         else:
@@ -96,7 +96,7 @@ def _sensor_slots(site: Site) -> Iterator[tuple[str, Role, int, Point | None]]:
             yield f"zones.{name}.fire", Role.FIRE, z, zone.fire
         yield f"zones.{name}.cooling_limit", Role.COOLING_LIMIT, z, zone.cooling_limit
     for u, (name, unit) in enumerate(site.units.items()):
-        if unit.medium == "liquid":
+        if isinstance(unit, Cdu):
             yield f"units.{name}.supply_coolant", Role.SUPPLY, u, unit.supply_coolant
             yield f"units.{name}.return_coolant", Role.RETURN, u, unit.return_coolant
             yield f"units.{name}.flow", Role.FLOW, u, unit.flow

@@ -48,7 +48,8 @@ def _teamwork(site: Site, name: str, unit: AnyUnit) -> Mistakes:
     elif leader.setpoint is None:
         yield Mistake(key, f"{unit.setpoint_from!r} has no setpoint point of its own")
     elif {unit.medium, leader.medium} == {"air", "liquid"}:
-        yield Mistake(key, f"{unit.setpoint_from!r} cools {leader.medium}, and this does not")
+        yield Mistake(key, f"{unit.setpoint_from!r} has another medium")
+        return
     elif {unit.controls, leader.controls} == {"supply", "return"}:
         yield Mistake(
             key, f"{unit.setpoint_from!r} controls {leader.controls} air, and this does not"

@@ -1,5 +1,6 @@
 """One Redfish service's connection, and fetching its resources."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 from typing import Any, Self
@@ -23,6 +24,8 @@ class Service:
 
     def __init__(self, device: RedfishDevice) -> None:
         self.device = device
+        self.writing = asyncio.Lock()
+        """A write changes its resource's ETag, so a second one at the same time would fail."""
         self._users = 0
 
     async def __aenter__(self) -> Self:

@@ -11,7 +11,7 @@ async def write_redfish(service: Service, point: RedfishPoint, raw: float, fence
     change: object = int(raw) if raw == int(raw) else raw
     for name in reversed(point.names):
         change = {name: change}
-    async with service:
+    async with service, service.writing:
         # Many services refuse a PATCH that does not name the version that it changes.
         etag = (await service.get(point)).etag
         if not fence():

@@ -48,7 +48,8 @@ def test_every_size_is_a_valid_site(gpus, scenario):
     assert cross_check(site) == []
     crowded = {32: 48, 40: 56, 264: 368} if scenario == "oversubscribed" else {}
     assert Layout(site).gpu_count == crowded.get(gpus, gpus)
-    assert sum(budget.limit_kw for budget in site.budgets.values()) == gpus
+    kw_per_gpu = 7.5 / 8 if scenario == "liquid" else 1
+    assert sum(budget.limit_kw for budget in site.budgets.values()) == gpus * kw_per_gpu
 
 
 @pytest.mark.parametrize(
