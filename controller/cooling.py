@@ -26,6 +26,10 @@ _GENTLE_FALL_K, _GENTLE_REST = 2.0, 1.3
 # A trial takes this many writes, and only out of the first half of the day's budget.
 _TRIAL_WRITES = 3
 _FALLBACK = "no recent plan, so the safe value"
+_FLOW_REASONS = (
+    "the least air that covers the servers' draw and keeps the inlets",
+    "the least flow that keeps the hottest GPUs under their throttle point",
+)
 
 
 @dataclass(frozen=True)
@@ -98,10 +102,9 @@ class CoolingMoves:
         cooler &= ~gentle | (rested & (time_s >= due_s))
         wanted = np.where(gentle, np.maximum(wanted, np.ceil(now - _SLIVER) - stride), wanted)
         warmth = np.clip(np.floor(wanted + _SLIVER) * self._step, self._coldest, self._warmest)
+        liquid = self._layout.zone_is_liquid.tolist()
         reasons = tuple(
-            "the least air that covers the servers' draw and keeps the inlets"
-            if fan
-            else plan.zone_reason[zone]
+            _FLOW_REASONS[liquid[zone]] if fan else plan.zone_reason[zone]
             for fan, zone in zip(self._is_fan.tolist(), self._zone.tolist(), strict=True)
         )
         return np.where(warmer | cooler, -self._cooler * warmth, np.nan), reasons

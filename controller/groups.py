@@ -1,5 +1,6 @@
 """The planner's coarse view of a hall: groups of like GPUs, and zones that share a setpoint."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,40 +10,61 @@ from coldaisle.config.arrays import Floats, Ints, group_sum
 from coldaisle.config.layout import Layout
 
 
+def joined(count: int, links: Iterable[Sequence[int]]) -> Ints:
+    """Numbers the sets that `count` things form, when those in each link belong together."""
+    label = np.arange(count)
+    for link in links:
+        if len(link) > 1:
+            linked = label[list(link)]
+            label[np.isin(label, linked)] = linked.min()
+    return np.unique(label, return_inverse=True)[1]
+
+
 @dataclass(frozen=True)
 class Groups:
     of_gpu: Ints
     size: Floats
-    """For each group, as are `first_gpu`, `zone` and `in_budget`."""
+    """For each group, as are all down to `budgets`."""
     first_gpu: Ints
     zone: Ints
-    in_budget: Floats
-    """One row for each budget: 1 where the group draws on it."""
+    """What cools its GPUs: its `loop` if it has one, else its `air_zone`."""
+    air_zone: Ints
+    loop: Ints
+    liquid_share: Floats
+    rest_w: Floats
+    budgets: Ints
+    """A row for each level of the power tree."""
     zone_team: Ints
     """For each zone. Zones whose units share a setpoint are one team."""
     teams: int
 
     @classmethod
-    def of(cls, layout: Layout) -> Self:
-        kinds: dict[tuple[object, ...], int] = {}
-        of_server = [
-            kinds.setdefault((g.zone, g.budget, g.gpu_type, g.pool, g.priority), len(kinds))
-            for g in (server.group for server in layout.servers)
-        ]
-        of_gpu = np.array(of_server, np.int64)[layout.gpu_server]
+    def of(cls, layout: Layout, of_gpu: Ints | None = None) -> Self:
+        """`of_gpu` numbers finer groups than need be."""
+        if of_gpu is None:
+            kinds: dict[tuple[object, ...], int] = {}
+            keys = (
+                (g.zone, g.loop, g.liquid_share, g.budget, g.gpu_type, g.pool, g.priority)
+                for g in (server.group for server in layout.servers)
+            )
+            of_server = [kinds.setdefault(key, len(kinds)) for key in keys]
+            of_gpu = np.array(of_server, np.int64)[layout.gpu_server]
         _, first_gpu, size = np.unique(of_gpu, return_index=True, return_counts=True)
-        in_budget = np.zeros((len(layout.budgets) + 1, len(size)))
-        for level in layout.budget_levels:
-            in_budget[level[layout.gpu_server[first_gpu]], np.arange(len(size))] = 1
-
-        label = np.arange(len(layout.zones))
-        for actuator in layout.actuators:
-            joined = label[list(actuator.zones)]
-            label[np.isin(label, joined)] = joined.min()
-        labels, zone_team = np.unique(label, return_inverse=True)
-        zone = layout.gpu_zone[first_gpu]
+        server, levels = layout.gpu_server[first_gpu], layout.budget_levels
+        rest_w = layout.server_rest_w / np.bincount(layout.gpu_server)
+        zone_team = joined(len(layout.zones), (actuator.zones for actuator in layout.actuators))
         return cls(
-            of_gpu, size.astype(float), first_gpu, zone, in_budget[:-1], zone_team, len(labels)
+            of_gpu=of_gpu,
+            size=size.astype(float),
+            first_gpu=first_gpu,
+            zone=layout.gpu_zone[first_gpu],
+            air_zone=layout.server_zone[server],
+            loop=layout.server_loop[server],
+            liquid_share=layout.server_liquid_share[server],
+            rest_w=group_sum(rest_w[layout.gpu_server], of_gpu, len(size)),
+            budgets=np.array([at[server] for at in levels], int).reshape(len(levels), len(size)),
+            zone_team=zone_team,
+            teams=int(zone_team.max(initial=-1)) + 1,
         )
 
     @property

@@ -4,13 +4,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, fill, group_sum, spread
+from coldaisle.config.arrays import Bools, Floats, fill, spread
 from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
 from coldaisle.controller.groups import Groups
-from coldaisle.controller.plan import GroupOutlook, PlanRequest, Range, ZoneOutlook
+from coldaisle.controller.plan import (
+    STARTS_S,
+    STEPS_S,
+    GroupOutlook,
+    PlanRequest,
+    Range,
+    ZoneOutlook,
+)
 from coldaisle.controller.trial import Trial
 from coldaisle.models.beliefs import Beliefs
+from coldaisle.models.cost import Tariff
 from coldaisle.models.draw import Draw
 from coldaisle.models.room import RATED_OUTSIDE_C, Room
 from coldaisle.models.snapshot import Snapshot
@@ -23,6 +31,7 @@ _TRIP_SPARE_K = 1.5
 # One sick GPU is slowed by the allocator; it is not worth cooling a whole zone for.
 _HOT_SHARE = 0.02
 _FAR_K = 200.0
+_TARIFF_SAMPLES_S = STARTS_S + STEPS_S * np.linspace(0.05, 0.95, 10)[:, None]
 
 
 @dataclass(frozen=True)
@@ -47,12 +56,17 @@ class Situation:
     cooling_w: Floats
     added_w: Floats | float = 0.0
     """For each group and step: what announced jobs will add to its draw at top clock."""
+    tariff: Tariff | None = None
 
 
 def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:
     room = _able_room(now.beliefs.room, now.air)
     room = replace(room, capacity_w=np.minimum(room.capacity_w, np.maximum(now.cooling_w, 1.0)))
-    zones = _zone_outlook(layout, now, room, now.setpoint.now[groups.zone_team])
+    weight = np.ones(len(STEPS_S))
+    if now.tariff:
+        weight = now.tariff.weight(now.snapshot.time_s + _TARIFF_SAMPLES_S).mean(axis=0)
+        weight /= weight.max()
+    zones = _zone_outlook(layout, now, room, now.setpoint.now[groups.zone_team], weight[-1])
     return PlanRequest(
         time_s=now.snapshot.time_s,
         room=room,
@@ -62,6 +76,7 @@ def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:
         setpoint=now.setpoint,
         fan=now.fan,
         budget_w=now.budget_w,
+        energy_weight=weight[None],
     )
 
 
@@ -75,7 +90,9 @@ def _able_room(room: Room, air: ZoneAir) -> Room:
     return replace(room, capacity_w=np.where(air.saturated, shown_w, proven_w))
 
 
-def _zone_outlook(layout: Layout, now: Situation, room: Room, setpoint_c: Floats) -> ZoneOutlook:
+def _zone_outlook(
+    layout: Layout, now: Situation, room: Room, setpoint_c: Floats, last_weight: float
+) -> ZoneOutlook:
     snapshot, air, on_return = now.snapshot, now.air, now.on_return.astype(float)
     count, zones = len(layout.zones), layout.site.zones.values()
     envelopes = [envelope_of(zone) for zone in zones]
@@ -88,11 +105,11 @@ def _zone_outlook(layout: Layout, now: Situation, room: Room, setpoint_c: Floats
     offset_k -= on_return * fill(air.drop_k, 0.0)
     # With no setpoint to read, the planner's stand-in for one is the supply itself.
     offset_k = np.where(np.isnan(air.setpoint_c), supply_c - setpoint_c + coil_k, offset_k)
-    servers_w = group_sum(layout.server_rest_w, layout.server_zone, count)
-    rest_w = np.where(np.isin(np.arange(count), layout.server_zone), servers_w, air.heat_w)
-    rest_w = rest_w / room.server_growth(supply_c + air.rise_k / 2)
+    listed = layout.heat_by_zone(np.ones(len(layout.servers))) > 0
+    rest_w = np.where(listed, 0, air.heat_w) / room.server_growth(supply_c + air.rise_k / 2)
     return ZoneOutlook(
         supply_c=supply_c,
+        return_c=supply_c + room.coil_drop_k(air.heat_w, air.fan),
         offset_k=offset_k,
         rise_k=air.rise_k,
         outside_c=fill(air.outside_c, RATED_OUTSIDE_C),
@@ -105,6 +122,7 @@ def _zone_outlook(layout: Layout, now: Situation, room: Room, setpoint_c: Floats
         supply_floor_c=fill(supply_floor_c(layout, snapshot), -_FAR_K),
         trial_c=fill(now.trial.setpoint_c, 0.0),
         trial_side=now.trial.side,
+        last_weight=np.full(count, last_weight),
     )
 
 
@@ -113,8 +131,9 @@ def _group_outlook(
 ) -> GroupOutlook:
     thermal, gpu_w = now.thermal, now.draw.mean_w
     inlet_c = fill(now.air.inlet_c, zones.supply_c + zones.rise_k)
-    growth = spread(room.server_growth(zones.supply_c + zones.rise_k / 2), layout.gpu_zone, 1.0)
-    top_draw_w = now.draw.at_top_clock_w / growth * now.draw_ratio
+    growth = room.server_growth(zones.supply_c + zones.rise_k / 2)
+    growth = spread(growth, groups.air_zone, 1.0) * spread(growth, groups.loop, 1.0)
+    top_draw_w = now.draw.at_top_clock_w * now.draw_ratio
     headroom_k = thermal.steady_headroom_k(gpu_w)
     hot = groups.nearly_lowest(headroom_k, _HOT_SHARE)
     k_per_w = thermal.steady_k_per_w(gpu_w)[hot]
@@ -126,8 +145,10 @@ def _group_outlook(
     serving = layout.gpu_instance[groups.first_gpu, None] >= 0
     needed_clock += serving * (1 - needed_clock) * now.added_w / np.maximum(draw_w, 1)
     return GroupOutlook(
-        top_draw_w=draw_w,
+        top_draw_w=draw_w / growth[:, None],
+        rest_w=groups.rest_w / growth,
         needed_clock=needed_clock,
         hot_headroom_k=fill(at_zero_k - layout.site.control.thermal_margin_k, _FAR_K),
         hot_k_per_w=fill(k_per_w * own_share, 0.0),
+        hot_share=own_share,
     )

@@ -28,12 +28,13 @@ class Range:
 @dataclass(frozen=True)
 class ZoneOutlook:
     supply_c: Any
+    return_c: Any
     offset_k: Any
     """Where the supply settles, over what its setpoint implies."""
     rise_k: Any
     outside_c: Any
     rest_w: Any
-    """Heat that is not a GPU's, with cold air."""
+    """Heat that is not a listed server's, with cold air."""
     peak_heat_w: Any
     low_heat_w: Any
     on_return: Any
@@ -45,18 +46,24 @@ class ZoneOutlook:
     """The setpoint on trial."""
     trial_side: Any
     """1 while a warmer setpoint is on trial, -1 while a colder one is, else 0."""
+    last_weight: Any
+    """The `energy_weight` of the last step."""
 
 
 @dataclass(frozen=True)
 class GroupOutlook:
     top_draw_w: Any
     """The group's draw at top clock with cold air, at each step."""
+    rest_w: Any
+    """The rest of its servers, with cold air."""
     needed_clock: Any
     """The slowest that keeps its objective, at each step."""
     hot_headroom_k: Any
     """Of one of its hottest GPUs, at no power and 0 °C inlet, less the margin."""
     hot_k_per_w: Any
     """That GPU's rise for each watt of the whole group."""
+    hot_share: Any
+    """Its share of the group's draw."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,8 @@ class PlanRequest:
     fan: Range
     budget_w: Any
     """What each budget leaves for GPUs."""
+    energy_weight: Any
+    """One row: what a joule counts for at each step. At most 1, so it never outbids a limit."""
 
 
 @dataclass(frozen=True)

@@ -1,124 +1,64 @@
-"""A nonlinear program whose variables and soft limits have names, built once and warm-started."""
+"""A problem that is built once, and solved again and again for many like cases."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic
 
 import casadi as ca
 import numpy as np
 
 from coldaisle.config.arrays import Floats
+from coldaisle.controller.ipopt import Ipopt
+from coldaisle.controller.newton import Newton
+from coldaisle.controller.stage import Batched, Inputs, Stage, UnsolvedError
 
-Inputs = TypeVar("Inputs")
-
-_IPOPT = {
-    "print_level": 0,
-    "sb": "yes",
-    "tol": 1e-4,
-    # Each solve starts from the last, which is nearly right: keep the barrier from undoing that.
-    "mu_init": 1e-5,
-    "warm_start_init_point": "yes",
-    "warm_start_bound_push": 1e-6,
-    "warm_start_slack_bound_push": 1e-6,
-    "warm_start_mult_bound_push": 1e-6,
-    # The program is scaled by hand, and small.
-    "nlp_scaling_method": "none",
-    "min_refinement_steps": 0,
-    "mumps_scaling": 0,
-    "mumps_permuting_scaling": 0,
-    "mumps_mem_percent": 100,
-}
+# Newton's sweep grows with the cube of a step's states and choices. Past this many, IPOPT's sparse
+# solver is built faster and in less memory.
+_MOST_FOR_NEWTON = 40
 
 
 @dataclass(frozen=True)
 class Solution:
-    solved: bool
-    status: str
     values: dict[str, Floats]
     prices: dict[str, Floats]
     """For each soft limit: what one more unit of room would be worth."""
 
 
 class Program(Generic[Inputs]):
-    """`example` is a dataclass of arrays, and `inputs` its twin with a symbol for each array."""
+    """IPOPT takes the cases that are too large for `Newton`, and any that it leaves unsolved."""
 
-    def __init__(self, example: Inputs) -> None:
-        self.inputs: Inputs = _with_symbols(example)
-        self.cost: Any = ca.SX(0)
-        self._variables: list[tuple[Any, Any, Any, Any]] = []
-        self._rows: list[tuple[str, Any, float]] = []
-        self._outputs: dict[str, Any] = {}
-        self._warm: dict[str, Any] = {}
+    def __init__(self, stage: Stage[Inputs]) -> None:
+        self._stage = stage
+        small = stage.before.shape[0] + stage.choices.shape[0] <= _MOST_FOR_NEWTON
+        self._newton = Newton(stage) if small else None
+        choices, given = stage.every_step(stage.choices), stage.every_step(stage.given)
+        bounds = ca.Function("bounds", [stage.given], [stage.guess, stage.low, stage.high])
+        self._bounds = Batched([given], bounds(given))
+        read = stage.function([*stage.outputs.values(), stage.share * stage.price])
+        self._read = Batched([choices, given], read(stage.chain(choices, given), choices, given))
 
-    def variable(self, name: str, shape: tuple[int, int], guess: Any, low: Any, high: Any) -> Any:
-        """The guess and the bounds may depend on the inputs."""
-        symbol = ca.SX.sym(name, *shape)
-        everywhere = ca.SX.zeros(*shape)
-        self._variables.append((symbol, everywhere + guess, everywhere + low, everywhere + high))
-        self._outputs[name] = symbol
-        return symbol
-
-    def equal(self, left: Any, right: Any) -> None:
-        self._rows.append(("", left - right, 0.0))
-
-    def soft_limit(self, name: str, excess: Any, price: Any) -> None:
-        """Asks for excess ≤ 0, at `price` for each unit over. It can always be met."""
-        slack = self.variable(f"{name}_excess", excess.shape, 0, 0, np.inf)
-        self._rows.append((name, excess - slack, -np.inf))
-        self.cost += ca.sum1(ca.sum2(price * slack))
-
-    def output(self, name: str, value: Any) -> None:
-        self._outputs[name] = value
-
-    def build(self, max_iterations: int) -> None:
-        x, guess, low, high = (ca.veccat(*column) for column in zip(*self._variables, strict=True))
-        p = ca.veccat(*_arrays(self.inputs))
-        g = ca.veccat(*(row for _, row, _ in self._rows))
-        self._low_g = ca.veccat(*(ca.DM.ones(row.numel()) * low for _, row, low in self._rows))
-        self._start = ca.Function("start", [p], [guess, low, high])
-        self._read = ca.Function("read", [x, p], list(self._outputs.values()))
-        options = {
-            "ipopt": _IPOPT | {"max_iter": max_iterations},
-            "print_time": False,
-            "show_eval_warnings": False,
-            "calc_lam_p": False,
-        }
-        self._solver = ca.nlpsol("plan", "ipopt", {"x": x, "p": p, "f": self.cost, "g": g}, options)
+    @cached_property
+    def _ipopt(self) -> Ipopt:
+        return Ipopt(self._stage)
 
     def solve(self, inputs: Inputs) -> Solution:
-        p = np.concatenate([array.ravel("F") for array in _arrays(inputs)])
-        if not np.isfinite(p).all():
-            return Solution(False, "an input is not a number", {}, {})
-        p = ca.DM(p)
-        guess, low, high = self._start(p)
-        start, self._warm = {"x0": guess} | self._warm, {}
-        try:
-            result = self._solver(**start, p=p, lbx=low, ubx=high, lbg=self._low_g, ubg=0)
-        except RuntimeError as error:
-            return Solution(False, str(error).splitlines()[-1], {}, {})
-        stats = self._solver.stats()
-        if stats["success"]:
-            self._warm = {f"{key}0": result[key] for key in ("x", "lam_x", "lam_g")}
-        values = (value.full() for value in self._read(result["x"], p))
-        duals, prices = result["lam_g"].full().ravel(), {}
-        for name, row, _ in self._rows:
-            prices[name] = duals[: row.numel()].reshape(row.shape, order="F")
-            duals = duals[row.numel() :]
-        named = dict(zip(self._outputs, values, strict=True))
-        return Solution(stats["success"], stats["return_status"], named, prices)
-
-
-def _with_symbols(value: Any) -> Any:
-    if is_dataclass(value) and not isinstance(value, type):
-        return replace(
-            value, **{f.name: _with_symbols(getattr(value, f.name)) for f in fields(value)}
+        """Each array has three axes: case, row and step. Raises UnsolvedError."""
+        stage = self._stage
+        given = stage.values(inputs)
+        if not np.isfinite(given).all():
+            raise UnsolvedError("an input is not a number")
+        guess, low, high = self._bounds(given)
+        choices, duals = guess, np.zeros((*guess.shape[:2], stage.excess.shape[0]))
+        solved = np.zeros(len(given), bool)
+        if self._newton:
+            choices, duals, solved = self._newton.solve(given, guess, low, high)
+        for case in np.flatnonzero(~solved).tolist():
+            choices[case], duals[case] = self._ipopt.solve(
+                case, given[case], choices[case], low[case], high[case]
+            )
+        *values, price = (v.swapaxes(1, 2) for v in self._read(np.clip(choices, low, high), given))
+        prices = np.split(price * duals.swapaxes(1, 2), np.cumsum([*stage.limits.values()])[:-1], 1)
+        return Solution(
+            dict(zip(stage.outputs, values, strict=True)),
+            dict(zip(stage.limits, prices, strict=True)),
         )
-    return ca.SX.sym("p", *value.shape) if isinstance(value, np.ndarray) else value
-
-
-def _arrays(value: Any) -> Iterator[Any]:
-    if is_dataclass(value):
-        for field in fields(value):
-            yield from _arrays(getattr(value, field.name))
-    elif isinstance(value, np.ndarray | ca.SX):
-        yield value

@@ -1,11 +1,14 @@
-"""A zone's air and what it costs to cool. Each function takes NumPy arrays or CasADi symbols."""
+"""A zone's air and what it costs to cool. Each function takes NumPy arrays or CasADi symbols.
+
+A coolant loop obeys the same equations. Its pumps are the fans, and it has no recirculation.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from coldaisle.config.arrays import group_sum
+from coldaisle.config.arrays import Floats, group_sum
 from coldaisle.config.layout import Layout
 
 AIR_J_PER_M3_K = 1190.0
@@ -26,7 +29,8 @@ def fan_warmth_k(inlet_c: Any) -> Any:
 
 
 def _exp(x: Any) -> Any:
-    return np.e**x
+    # CasADi warns when a NumPy function is given a symbol.
+    return x.exp() if hasattr(x, "exp") else np.exp(x)
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,12 @@ class Room:
 
     capacity_w: Any
     airflow_m3_s: Any
+    """For a loop, the air that would carry as much heat as its coolant does."""
     server_m3_per_j: Any
+    server_rise_k: Any
+    """From a server's inlet to its exhaust. It is 0 in a loop, as is `server_m3_per_j`."""
+    plate_k_per_w: Any
+    """The part of a cold plate's resistance that depends on flow, at full flow. 0 in air."""
     supply_tau_s: Any
     return_tau_s: Any
     cop: Any
@@ -50,27 +59,42 @@ class Room:
         models = [zone.model for zone in layout.site.zones.values()]
         units = layout.site.units.values()
         count = len(models)
-        server_m3_per_j = np.array([m.server_airflow_m3_s_per_kw / 1e3 for m in models])
+
+        def each(key: str) -> Floats:
+            """0 where the zone's medium has no such figure."""
+            return np.array([getattr(model, key, 0.0) for model in models], float)
+
+        server_m3_per_j = each("server_airflow_m3_s_per_kw") / 1e3
         unit_w = np.array([unit.capacity_kw * 1e3 for unit in units])
-        declared = np.array([unit.airflow_m3_s or np.nan for unit in units])
+        air_m3_per_l = each("coolant_j_per_l_k") / AIR_J_PER_M3_K
+        declared = np.array(
+            [
+                unit.rated_flow_l_min / 60 * air_m3_per_l[zone]
+                if unit.medium == "liquid"
+                else unit.airflow_m3_s or np.nan
+                for unit, zone in zip(units, layout.unit_zone, strict=True)
+            ]
+        )
         unit_m3_s = np.where(declared > 0, declared, unit_w * server_m3_per_j[layout.unit_zone])
         capacity_w = group_sum(unit_w, layout.unit_zone, count)
         airflow_m3_s = group_sum(unit_m3_s, layout.unit_zone, count)
         # A zone that lists no unit is cooled by something that we cannot see. Take it as ample.
         worst_w = layout.server_rest_max_w + layout.sum_by_server(layout.gpu_max_w)
-        ample_w = 2 * group_sum(worst_w, layout.server_zone, count) + 1e3
+        ample_w = 2 * layout.heat_by_zone(worst_w) + 1e3
         return cls(
             capacity_w=np.where(capacity_w > 0, capacity_w, ample_w),
             airflow_m3_s=np.where(capacity_w > 0, airflow_m3_s, ample_w * server_m3_per_j),
             server_m3_per_j=server_m3_per_j,
-            supply_tau_s=np.array([m.supply_tau_s for m in models]),
-            return_tau_s=np.array([m.return_tau_s for m in models]),
-            cop=np.array([m.cop for m in models]),
-            cop_gain_per_k=np.array([m.cop_gain_per_k for m in models]),
-            cop_loss_per_outside_k=np.array([m.cop_loss_per_outside_k for m in models]),
-            fan_w=np.array([m.fan_power_share for m in models]) * capacity_w,
-            server_power_per_k=np.array([m.server_power_per_k for m in models]),
-            server_slope_per_k=np.array([m.server_slope_per_k for m in models]),
+            server_rise_k=1 / np.where(server_m3_per_j, AIR_J_PER_M3_K * server_m3_per_j, np.inf),
+            plate_k_per_w=each("plate_k_per_w"),
+            supply_tau_s=each("supply_tau_s"),
+            return_tau_s=each("return_tau_s"),
+            cop=each("cop"),
+            cop_gain_per_k=each("cop_gain_per_k"),
+            cop_loss_per_outside_k=each("cop_loss_per_outside_k"),
+            fan_w=(each("fan_power_share") + each("pump_power_share")) * capacity_w,
+            server_power_per_k=each("server_power_per_k"),
+            server_slope_per_k=each("server_slope_per_k"),
         )
 
     @property
@@ -90,13 +114,24 @@ class Room:
         saturated_c = supply_c + step_s * (heat_w - self.capacity_w) / self.heat_capacity_j_per_k
         return soft_max(following_c, saturated_c, 0.2)
 
+    def next_return_c(
+        self, return_c: Any, supply_c: Any, heat_w: Any, fan: Any, step_s: float
+    ) -> Any:
+        """The room's mass, which is all that stores cold: C dT/dt = Q - ρ c V (T - T_supply)."""
+        target_c = supply_c + self.coil_drop_k(heat_w, fan)
+        return target_c + (return_c - target_c) * _exp(-step_s * fan / self.return_tau_s)
+
     def starved_rise_k(self, heat_w: Any, fan: Any) -> Any:
         """Servers that draw more air than is supplied make it up from their own exhaust.
 
         With a shortfall r = drawn / supplied - 1, the inlet rises by r times their own rise.
         """
         shortfall = heat_w * self.server_m3_per_j / (self.airflow_m3_s * fan) - 1
-        return soft_max(shortfall, 0, 0.04) / (AIR_J_PER_M3_K * self.server_m3_per_j)
+        return soft_max(shortfall, 0, 0.04) * self.server_rise_k
+
+    def plate_rise_k_per_w(self, fan: Any) -> Any:
+        """What a GPU's resistance owes to the coolant's flow: R / v."""
+        return self.plate_k_per_w / fan
 
     def server_growth(self, inlet_c: Any) -> Any:
         """Server power over that at 23 °C or so: chassis fans and leakage."""

@@ -1,4 +1,4 @@
-"""Each zone's air as measured, and where it departs from the room model."""
+"""Each zone's air or coolant as measured, and where it departs from the room model."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,6 +30,8 @@ _SATURATED_K = 1.5
 _UNMEASURED_RISE_K = 5.0
 # A zone's heat still counts as measured with this much of it put down to unread GPUs.
 _GUESSED_SHARE = 0.02
+# A CDU that delivers less than this share of its rated flow has stopped, whatever it says.
+_STOPPED_FLOW = 0.05
 
 
 @dataclass(frozen=True)
@@ -80,19 +82,25 @@ def running_room(room: Room, running_share: Floats) -> Room:
         capacity_w=room.capacity_w * running_share,
         airflow_m3_s=room.airflow_m3_s * running_share,
         fan_w=room.fan_w * running_share,
+        plate_k_per_w=room.plate_k_per_w / running_share,
     )
 
 
 def hottest_inlet_c(layout: Layout, snapshot: Snapshot) -> Floats:
-    index, zone = layout.sensors_with(Role.INLET)
+    index, zone = layout.inlet_sensors
     return group_max(snapshot.sensors.value[index], zone, len(layout.zones))
 
 
 def supply_floor_c(layout: Layout, snapshot: Snapshot) -> Floats:
-    """The coldest supply that stays dry. NaN where no dew point is read."""
+    """The coldest supply that stays dry. NaN for air where no dew point is read."""
     index, zone = layout.sensors_with(Role.DEW_POINT)
-    margin_k = np.array([zone.dew_point_margin_k for zone in layout.site.zones.values()])
-    floor_c: Floats = group_max(snapshot.sensors.value[index], zone, len(margin_k)) + margin_k
+    zones = layout.site.zones.values()
+    margin_k = np.array(
+        [z.dew_point_lead_k if z.medium == "liquid" else z.dew_point_margin_k for z in zones]
+    )
+    worst_c = np.array([z.dew_point_max_c if z.medium == "liquid" else np.nan for z in zones])
+    dew_point_c = group_max(snapshot.sensors.value[index], zone, len(margin_k))
+    floor_c: Floats = fill(dew_point_c, worst_c) + margin_k
     return floor_c
 
 
@@ -102,6 +110,9 @@ class ZoneAirTracker:
         self._zones = len(layout.zones)
         units = layout.site.units.values()
         self._unit_w = np.array([unit.capacity_kw for unit in units], float)
+        rated = [unit.rated_flow_l_min if unit.medium == "liquid" else 0 for unit in units]
+        self._stopped_l_min = _STOPPED_FLOW * np.array(rated, float)
+        self._unmeasured_rise_k = _UNMEASURED_RISE_K * ~layout.zone_is_liquid
         on_return = np.array([unit.controls == "return" for unit in units], float)
         self.on_return: Bools = group_max(on_return, layout.unit_zone, self._zones) > 0
         self._meters = ZoneMeters(layout)
@@ -132,6 +143,7 @@ class ZoneAirTracker:
             -step_s / np.array([_SMOOTHING_TAU_S, _OFFSET_TAU_S, _PEAK_TAU_S])
         )
         running = self._by_unit(snapshot, Role.RUNNING) != 0
+        running &= ~(self._by_unit(snapshot, Role.FLOW) < self._stopped_l_min)
         running_share = self._unit_total(self._unit_w * running) / self._unit_total(self._unit_w)
         running_share = np.clip(running_share, 0.05, 1)
         room = running_room(room, running_share)
@@ -152,14 +164,14 @@ class ZoneAirTracker:
         drop_k = smooth(was.drop_k, return_c - supply_c - coil_k, slow)
         for stand_in_c in (
             np.where(self.on_return, np.fmax(return_c, expected_c) - coil_k, expected_c),
-            inlet_c - _UNMEASURED_RISE_K,
+            inlet_c - self._unmeasured_rise_k,
         ):
             supply_c = fill(supply_c, stand_in_c)
         starved_k = room.starved_rise_k(heat_w, fan)
         # The hottest inlet's sensor may be lost or stuck, so relief is believed only slowly.
         rise_k = inlet_c - supply_c - starved_k
         rise_k = smooth(was.rise_k, rise_k, np.where(rise_k < was.rise_k, fading, slow))
-        rise_k = fill(rise_k, _UNMEASURED_RISE_K)
+        rise_k = fill(rise_k, self._unmeasured_rise_k)
         inlet_c = fill(inlet_c, supply_c + rise_k + starved_k)
         outside_c = snapshot.sensors.value[self._layout.sensors_with(Role.OUTSIDE)[0]]
         outside_c = np.full(self._zones, outside_c[0] if len(outside_c) else RATED_OUTSIDE_C)
@@ -188,8 +200,8 @@ class ZoneAirTracker:
         """To plan with, and as measured: from its servers, else its meters, else its air."""
         layout, meters, power_w = self._layout, self._meters, snapshot.gpus.power_w
         gpus_w = layout.sum_by_server(fill(power_w, layout.gpu_max_w))
-        servers_w = group_sum(gpus_w + layout.server_rest_w, layout.server_zone, self._zones)
-        guessed_w = group_sum(np.isnan(power_w) * layout.gpu_max_w, layout.gpu_zone, self._zones)
+        servers_w = layout.heat_by_zone(gpus_w + layout.server_rest_w)
+        guessed_w = layout.heat_by_zone(layout.sum_by_server(np.isnan(power_w) * layout.gpu_max_w))
         measured_w = np.where(guessed_w <= _GUESSED_SHARE * servers_w, servers_w, np.nan)
         if meters.has_servers.all():
             return servers_w, measured_w

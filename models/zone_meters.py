@@ -12,7 +12,9 @@ class ZoneMeters:
 
     def __init__(self, layout: Layout) -> None:
         self._zones = count = len(layout.zones)
-        self.has_servers: Bools = np.isin(np.arange(count), layout.server_zone)
+        self.has_servers: Bools = np.isin(
+            np.arange(count), (layout.server_zone, layout.server_loop)
+        )
 
         self._it_index, budget = layout.sensors_with(Role.BUDGET_POWER)
         budget_zone = _outermost(layout, _budget_zones(layout, budget, self.has_servers))
@@ -33,7 +35,7 @@ class ZoneMeters:
         self.has_cooling: Bools = self.has_units | self.is_central
 
     def it_w(self, sensors: Floats) -> Floats:
-        """What the zone's budgets draw."""
+        """What the zone's budgets draw, with any part of it that goes to a coolant loop."""
         total_w = group_sum(sensors[self._it_index], self._it_zone, self._zones)
         return np.where(self.has_it, total_w, np.nan)
 
