@@ -15,6 +15,7 @@ from coldaisle.cli.cosim import cosim
 from coldaisle.cli.cost import cost
 from coldaisle.cli.discover import discover
 from coldaisle.cli.export import export
+from coldaisle.cli.hold import hold, resume
 from coldaisle.cli.init import init
 from coldaisle.cli.keeper import keeper
 from coldaisle.cli.limit import limit
@@ -24,6 +25,7 @@ from coldaisle.cli.release import release
 from coldaisle.cli.replay import replay
 from coldaisle.cli.run import run
 from coldaisle.cli.simulate import simulate
+from coldaisle.cli.status import explain, status
 from coldaisle.config.errors import InputError, RunError
 
 app = typer.Typer(
@@ -45,6 +47,10 @@ app.command()(init)
 app.command()(check)
 app.command()(discover)
 app.command()(run)
+app.command()(status)
+app.command()(explain)
+app.command()(hold)
+app.command()(resume)
 app.command()(release)
 app.command()(clear)
 app.command()(limit)

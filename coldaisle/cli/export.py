@@ -14,7 +14,7 @@ import typer
 from coldaisle.config.errors import InputError
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-_TIME_HELP = "a time such as 2026-03-01T08:00 (UTC unless it has an offset), or 30m, 2h, 7d ago."
+TIME_HELP = "a time such as 2026-03-01T08:00 (UTC unless it has an offset), or 30m, 2h, 7d ago."
 
 
 class Table(StrEnum):
@@ -31,8 +31,8 @@ def export(
     journal: Annotated[Path | None, typer.Argument(help="A journal file.")] = None,
     config: Annotated[Path | None, typer.Option(help="Use this site's journal.")] = None,
     table: Annotated[Table, typer.Option(case_sensitive=False, help="What to write.")] = Table.GPUS,
-    since: Annotated[str | None, typer.Option(help=f"From {_TIME_HELP}")] = None,
-    until: Annotated[str | None, typer.Option(help=f"Up to {_TIME_HELP}")] = None,
+    since: Annotated[str | None, typer.Option(help=f"From {TIME_HELP}")] = None,
+    until: Annotated[str | None, typer.Option(help=f"Up to {TIME_HELP}")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Write a table of the journal as CSV or Parquet. The daemon may be running."""
@@ -46,8 +46,8 @@ def export(
         journal = journal_path(state_dir_of(config))
     elif config or not journal:
         raise InputError("give either a JOURNAL file or --config")
-    since_s = _time_s("--since", since) if since else -math.inf
-    until_s = _time_s("--until", until) if until else math.inf
+    since_s = parse_time("--since", since) if since else -math.inf
+    until_s = parse_time("--until", until) if until else math.inf
     if since_s > until_s:
         raise InputError("--since is later than --until")
     rows = export_table(journal, table, out, since_s, until_s)
@@ -55,11 +55,11 @@ def export(
     print(json.dumps(result) if as_json else f"Wrote {rows:,} rows of {table} to {out}")
 
 
-def _time_s(flag: str, text: str) -> float:
+def parse_time(flag: str, text: str) -> float:
     if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])(?: ago)?", text.strip().lower()):
         return time.time() - float(ago[1]) * _SECONDS[ago[2]]
     try:
         moment = datetime.fromisoformat(text.strip().upper())
     except ValueError:
-        raise InputError(f"{flag} {text!r}: give {_TIME_HELP}") from None
+        raise InputError(f"{flag} {text!r}: give {TIME_HELP}") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

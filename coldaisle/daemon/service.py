@@ -10,35 +10,36 @@ from coldaisle.calibration.model import Model
 from coldaisle.config.errors import RunError
 from coldaisle.config.load import load_site
 from coldaisle.daemon.clock import steady_clock
-from coldaisle.daemon.control import serve_control
+from coldaisle.daemon.extensions import EXTENSIONS
 from coldaisle.daemon.gateway import Gateway
 from coldaisle.daemon.hand_back import not_handed_back
 from coldaisle.daemon.state import State
-from coldaisle.daemon.status import serve_status
 from coldaisle.logs import describe
 from coldaisle.notify import notify
+from coldaisle.web.app import Extension, Listen, serve
+from coldaisle.web.board import Board
 
 
 async def run_gateway(
     path: Path,
     active: bool,
     duration_s: float,
-    listen: tuple[str, int] | None,
+    listen: Listen | None,
     model: Model | None = None,
     step_test: bool = False,
+    extensions: tuple[Extension, ...] = EXTENSIONS,
 ) -> None:
     site, clock = load_site(path), steady_clock()
     async with contextlib.AsyncExitStack() as opened:
         state = opened.enter_context(State(site.state_dir))
-        gateway = Gateway(path, site, state, clock, active, model, step_test)
+        board = Board(site, clock, active)
+        gateway = Gateway(path, site, state, clock, active, board, model, step_test)
         # The handlers stay in place, so that a second signal cannot cut a hand-back short.
         stop, on = asyncio.Event(), asyncio.get_running_loop().add_signal_handler
         on(signal.SIGTERM, stop.set)
         on(signal.SIGINT, stop.set)
         on(signal.SIGHUP, gateway.request_reload)
-        await opened.enter_async_context(serve_control(gateway, site.state_dir))
-        if listen:
-            await opened.enter_async_context(serve_status(gateway.status, clock, *listen))
+        await opened.enter_async_context(serve(board, listen, extensions))
 
         running, stopping = asyncio.create_task(gateway.run()), asyncio.create_task(stop.wait())
         await asyncio.wait(

@@ -90,16 +90,16 @@ class Gateway(Process):
         """Waits for the log's `count`th event of this kind."""
         return self.until(lambda: self.events(kind, **fields)[count - 1 :])[0]
 
-    def page(self, path="/", headers=None):
+    def page(self, path="/status.txt", headers=None):
         url = f"http://127.0.0.1:{self.event('listening')['port']}{path}"
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(urllib.request.Request(url, headers=headers or {}), timeout=60) as reply:
             return reply.read().decode()
 
     def metric(self, series):
-        """`series` is as on the page, labels and all."""
+        """`series` is as on the page, labels and all. None while it is absent."""
         values = dict(line.rsplit(" ", 1) for line in self.page("/metrics").splitlines())
-        return float(values[f"coldaisle_{series}"])
+        return float(value) if (value := values.get(f"coldaisle_{series}")) else None
 
     def step(self, count=1):
         """Waits until this many more steps have been taken."""
