@@ -1,48 +1,40 @@
 """`coldaisle clear`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from coldaisle.cli.orders import Answer, AsJson, Why, conclude, give, leave, on_disk, standing
 from coldaisle.cli.release import SiteFile, StateDir, find_state_dir
-from coldaisle.config.errors import RunError
 
 
 def clear(
     trip: Annotated[
         str | None, typer.Argument(help="The trip to clear, or '*' for all.", show_default=False)
     ] = None,
+    why: Why = "",
     config: SiteFile = None,
     state_dir: StateDir = None,
+    as_json: AsJson = False,
 ) -> None:
     """List the latched trips, or clear one whose cause is gone."""
-    import asyncio
-
-    from coldaisle.daemon.control import ask_trips
-
     folder = find_state_dir(config, state_dir)
-    trips = asyncio.run(ask_trips(folder, trip))
-    if trips is None:
-        trips = _clear_on_disk(folder, trip)
-    if trip in trips or (trip == "*" and trips):
-        raise RunError(f"still latched, because the cause is still there: {', '.join(trips)}")
-    print("\n".join(trips) or "No trip is latched.")
+    if trip is None:
+        answer = standing(folder)
+    else:
+        answer = give(folder, "clear", why, trip=trip) or _clear_on_disk(folder, trip, why)
+    conclude(answer, answer["trips"] or ["No trip is latched."], as_json)
 
 
-def _clear_on_disk(folder: Path, trip: str | None) -> tuple[str, ...]:
-    """With no gateway running. A trip whose cause remains latches again at the next start."""
-    from coldaisle.daemon.control import check_trip
-    from coldaisle.daemon.state import State, has_state
+def _clear_on_disk(folder: Path, trip: str, why: str) -> Answer:
+    """A trip whose cause remains latches again at the next start."""
+    from coldaisle.daemon.stopped import read_standing
 
-    if not has_state(folder):
-        check_trip(trip or "*", ())
-        return ()
-    with State(folder) as state:
-        if trip is not None:
-            check_trip(trip, state.trips)
-            try:
-                state.keep_trips(name for name in state.trips if trip not in (name, "*"))
-            except OSError as error:
-                raise RunError(f"cannot save the trips in {folder}: {error}") from None
-        return state.trips
+    before = read_standing(folder)
+    before.check_trip(trip)
+    if not before.trips:
+        return on_disk(folder)
+    trips = tuple(name for name in before.trips if trip not in (name, "*"))
+    return leave(folder, why, ("clear", trip, "cleared"), lambda s, _: replace(s, trips=trips))

@@ -9,7 +9,6 @@ import typer
 from coldaisle.cli.address import parse_listen
 from coldaisle.cli.calibrate import ModelFile, StepTest
 from coldaisle.config.errors import InputError
-from coldaisle.config.loopback import is_loopback
 
 JsonLogs = Annotated[bool, typer.Option("--json-logs", help="Log JSON lines instead of text.")]
 
@@ -24,7 +23,17 @@ def run(
     ] = math.inf,
     listen: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Serve a status page and /metrics, on loopback."),
+        typer.Option(metavar="HOST:PORT", help="Serve the page, the API and /metrics."),
+    ] = None,
+    cert_file: Annotated[
+        Path | None, typer.Option(help="A TLS certificate, for --listen beyond loopback.")
+    ] = None,
+    key_file: Annotated[Path | None, typer.Option(help="Its key.")] = None,
+    ca_file: Annotated[
+        Path | None, typer.Option(help="A client certificate from this CA may read, with no token.")
+    ] = None,
+    token_file: Annotated[
+        Path | None, typer.Option(help="The operator's token, if not state_dir/operator.token.")
     ] = None,
     model: ModelFile = None,
     step_test: StepTest = False,
@@ -35,21 +44,18 @@ def run(
         raise InputError(f"--duration should be a positive number of seconds, not {duration:g}")
     if step_test and not active:
         raise InputError("--step-test moves setpoints and clocks, so it needs --active")
-    address = None if listen is None else _loopback_address(listen)
+    if listen is None and (cert_file or key_file or ca_file or token_file):
+        raise InputError("--cert-file, --key-file, --ca-file and --token-file need --listen")
+    host_port = None if listen is None else parse_listen(listen)
 
     import asyncio
 
     from coldaisle.calibration.model import read_model
     from coldaisle.daemon.service import run_gateway
     from coldaisle.logs import configure_logging
+    from coldaisle.web.app import Listen, listen_tls
 
     configure_logging(json_logs)
+    address = host_port and Listen(*host_port, listen_tls(cert_file, key_file, ca_file), token_file)
     given = read_model(model) if model else None
     asyncio.run(run_gateway(config, active, duration, address, given, step_test))
-
-
-def _loopback_address(listen: str) -> tuple[str, int]:
-    host, port = parse_listen(listen)
-    if not is_loopback(host):
-        raise InputError(f"--listen: {host} is not loopback, and the page has no TLS or login")
-    return host, port

@@ -3,33 +3,32 @@
 import asyncio
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from coldaisle.calibration.memory import SAVE_PERIOD_S, Memory
 from coldaisle.calibration.model import Model
-from coldaisle.calibration.use import overlay
-from coldaisle.config.compute import ServerGroup
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
-from coldaisle.config.load import load_site
 from coldaisle.config.site import Site
+from coldaisle.daemon.control import Desk
 from coldaisle.daemon.equipment import Equipment, count_unread, release_all
 from coldaisle.daemon.narrator import Narrator, log_event
 from coldaisle.daemon.outcomes import Outcomes
 from coldaisle.daemon.planning import Planning
-from coldaisle.daemon.pods import PodWatch
-from coldaisle.daemon.state import Saver, State
-from coldaisle.daemon.status import Status
-from coldaisle.daemon.succession import inherit, with_adopted
+from coldaisle.daemon.sites import Sites, Successor
+from coldaisle.daemon.state import State
+from coldaisle.daemon.succession import inherit
 from coldaisle.drivers.base import Clock
 from coldaisle.journal.writer import Journal
 from coldaisle.levers import missing_levers
 from coldaisle.loop import Loop
-from coldaisle.models.commands import Event, Limit, Orders
+from coldaisle.models.commands import Event
 from coldaisle.notify import notify
+from coldaisle.web.board import Board
+from coldaisle.web.frame import Frame, Mode
 
 _FIRST_READINGS_S = 10.0
-_ADOPT_PERIOD_S = 60.0
 _WATCHDOG_PERIOD_S = 1.0
 _DATE_JUMP_S = 60.0
 
@@ -42,93 +41,50 @@ class Gateway:
         state: State,
         clock: Clock,
         active: bool,
+        board: Board,
         model: Model | None = None,
         step_test: bool = False,
     ) -> None:
-        site, self._model = overlay(site, model), model
-        self._path, self._state, self._clock, self._active = path, state, clock, active
-        self._listed = site
-        """As in the file, without adopted servers."""
-        self._adopted: tuple[ServerGroup, ...] = ()
-        self._adopt_s = -math.inf
-        self._refused: tuple[ServerGroup, ...] = ()
-        self._pods = PodWatch(site)
-        self._loop = Loop(Layout(site))
+        self._state, self._clock, self._active, self._board = state, clock, active, board
+        self._sites = Sites(path, site, model, clock, active, self._note)
+        self._loop, self._equipment = self._sites.build(Layout(self._sites.listed))
         self._memory = Memory(state.folder, model)
         self._memory.start(self._loop)
+        self._desk = Desk(self._loop, state, clock, active, self._note)
         if step_test:
+            if self._desk.standing.hold:
+                raise InputError("--step-test: the site is held; `coldaisle resume` first")
             self._loop.step_test.start()
-        self._loop.interlock.restore_trips(state.trips)
-        self._loop.interlock.restore_limits(state.limits)
-        self._equipment = Equipment(self._loop.layout, clock, active)
-        self._planning = Planning(site)
-        self._narrator = Narrator(self._loop.layout, active)
-        self._journal = Journal(site)
-        self._orders: list[tuple[str | Limit, asyncio.Event]] = []
+        self._planning = Planning(self._site)
+        self._narrator = Narrator(self._loop.layout, self._desk.may_write)
+        self._journal = Journal(self._site)
         self._outcomes = Outcomes(clock)
-        self._saver = Saver(
-            state, lambda: (self.trips, self.limits, self._site if active else None)
-        )
         self._steps = 0
         self._date_ahead_s = 0.0
-        self._reload_wanted = False
-        self._stepped = asyncio.Event()
-        self._status: Status
-
-    @property
-    def trips(self) -> tuple[str, ...]:
-        return self._loop.interlock.trips
-
-    @property
-    def limits(self) -> tuple[Limit, ...]:
-        return self._loop.interlock.limits
-
-    def explain(self, limit: Limit) -> Event:
-        return self._loop.interlock.explain(limit)
-
-    async def status(self) -> Status:
-        """As of the last step. It waits for the first."""
-        await self._stepped.wait()
-        return self._status
 
     def request_reload(self) -> None:
-        self._reload_wanted = True
-
-    async def clear(self, name: str) -> None:
-        await self._order(name)
-
-    async def limit(self, limit: Limit) -> str:
-        await self._order(limit)
-        if (cause := await self._saver.save()) is not None:
-            return f"a restart may undo this, since state_dir cannot be written: {cause}"
-        if self._active or limit.watts == math.inf:
-            return ""
-        return "the gateway runs in shadow: it notes the limit, but writes nothing to keep to it"
-
-    async def _order(self, order: str | Limit) -> None:
-        judged = asyncio.Event()
-        self._orders.append((order, judged))
-        await judged.wait()
+        self._sites.reload_wanted = True
 
     async def run(self) -> None:
         """Until cancelled, or until anything fails. Either way, `close` must follow."""
         self._outcomes.start()
+        self._board.controls, self._board.due_s = self._desk, self._clock()
         mode = "active" if self._active else "in shadow: nothing will be written"
-        self._note(Event("info", "started", self._site.name, mode))
-        for sentence in missing_levers(self._loop.layout):
-            self._note(Event("info", "missing_lever", self._site.name, sentence))
-        if self._state.held and not self._active:
-            message = "an earlier run still holds these: stop, and run `coldaisle release`"
-            self._note(Event("warning", "left_held", ", ".join(self._state.held[:10]), message))
+        self._tell_start(mode)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._saver.run())
+            tasks.create_task(self._desk.keep_saving())
             tasks.create_task(self._keep_learning())
             unread = 0
             planning = tasks.create_task(self._planning.run())
             while True:
-                await self._connect(unread)
+                await self._desk.begin()
+                self._equipment.start(self._state.record)
+                holding = tasks.create_task(self._desk.keep_hold(self._equipment))
+                # A step without first readings would put a healthy hall in fail-safe.
+                await self._await_readings(unread)
                 notify(f"READY=1\nSTATUS={mode}")
                 loop, equipment = await self._control()
+                holding.cancel()
                 unread = count_unread(self._equipment.read())
                 # The planner knows nothing of instances, and is slow to start.
                 if loop.layout.site != self._site.model_copy(
@@ -140,10 +96,11 @@ class Gateway:
                 await self._equipment.close()
                 self._install(loop, equipment)
 
-    async def close(self) -> list[str]:
-        """Hands everything back. Returns what could not be."""
-        left = None
-        if self._equipment.is_running:
+    async def close(self, hand_back: bool = True) -> list[str]:
+        """Hands everything back, unless another gateway takes over. Returns what could not be."""
+        self._board.controls = None
+        left: list[str] | None = None if hand_back else []
+        if hand_back and self._equipment.is_running:
             left = await self._equipment.release()
         await self._equipment.close()
         if left is None:
@@ -151,8 +108,9 @@ class Gateway:
         for problem in left:
             self._note(Event("error", "not_handed_back", self._site.name, problem))
         outcome = "something is still held" if left or self._state.held else "nothing is held"
+        outcome = outcome if hand_back else "what is held is left to the next leader"
         self._note(Event("info", "stopped", self._site.name, outcome))
-        await self._saver.save()
+        await self._desk.close()
         self._outcomes.stop()
         self._journal_outcomes()
         await asyncio.to_thread(self._journal.close)
@@ -163,26 +121,37 @@ class Gateway:
     def _site(self) -> Site:
         return self._loop.layout.site
 
-    async def _connect(self, unread: int) -> None:
-        """Waits for first readings: a step without them would put a healthy hall in fail-safe."""
-        for event in map(self.explain, self._state.limits):
-            if event.kind == "limit_refused":
-                self._note(Event("warning", "limit_dropped", event.subject, event.message))
-        await self._saver.save()
-        self._equipment.start(self._state.record)
-        await self._await_readings(unread)
+    @property
+    def _mode(self) -> Mode:
+        if self._desk.has_retired:
+            return "held"
+        return "active" if self._active else "shadow"
+
+    def _tell_start(self, mode: str) -> None:
+        self._note(Event("info", "started", self._site.name, mode))
+        if hold := self._desk.standing.hold:
+            message = f"{hold.who}'s hold stands: nothing is written until `coldaisle resume`"
+            self._note(Event("warning", "still_held", self._site.name, message))
+        for sentence in missing_levers(self._loop.layout):
+            self._note(Event("info", "missing_lever", self._site.name, sentence))
+        if self._state.held and not self._active:
+            message = "an earlier run still holds these: stop, and run `coldaisle release`"
+            self._note(Event("warning", "left_held", ", ".join(self._state.held[:10]), message))
 
     async def _await_readings(self, unread: int, since_s: float = -math.inf) -> None:
         """`unread` things are known not to answer, and the wait is well inside a running lease."""
-        wait_s = _FIRST_READINGS_S
+        site, wait_s = self._site, _FIRST_READINGS_S
         if self._active and self._steps:
-            wait_s = min(wait_s, self._site.control.lease_s / 2)
+            wait_s = min(wait_s, site.control.lease_s / 2)
+        elif self._active and site.standby:
+            # The last leader's leases are running out, so a dead agent cannot be waited for.
+            wait_s = min(wait_s, site.control.period_s + site.agents.timeout_s)
         until_s = self._clock() + wait_s
         while count_unread(self._equipment.read(), since_s) > unread and self._clock() < until_s:
             await self._rest(self._clock() + 0.05)
 
-    async def _control(self) -> tuple[Loop, Equipment]:
-        """Steps until there is another site to change to."""
+    async def _control(self) -> Successor:
+        """Steps until there is another loop to change to."""
         control = self._site.control
         # Longer than this, and what was read or decided before is no ground for a write.
         stall_s = max(control.lease_s / 2, 2.0)
@@ -194,50 +163,69 @@ class Gateway:
                 await self._await_readings(count_unread(self._equipment.read()), self._clock())
                 due_s = self._clock()
             else:
-                self._step(due_s + stall_s)
-                if successor := self._reload() or self._adopt() or self._follow_pods():
+                self._board.late_seconds.observe(max(late_s, 0))
+                with self._board.step_seconds.time():
+                    self._step(due_s + stall_s)
+                if successor := self._successor():
                     return successor
                 self._watch_date()
                 if self._clock() - due_s <= stall_s:
                     # A missed step is not made up.
                     due_s = max(due_s + control.period_s, self._clock())
+            self._board.due_s = due_s
             await self._rest(due_s)
 
     def _step(self, expires_s: float) -> None:
         self._journal_outcomes()
-        snapshot, trips = self._equipment.read(), self.trips
-        self._pods.see(self._loop.layout, snapshot, self._equipment.pods())
-        orders, self._orders = self._orders, []
-        given = Orders(
-            tuple(order for order, _ in orders if isinstance(order, str)),
-            tuple(order for order, _ in orders if isinstance(order, Limit)),
-        )
-        decision = self._journal.step(self._loop, snapshot, self._planning.take(), given)
-        if in_time := self._clock() <= expires_s:
-            self._equipment.submit(decision.approved)
-        else:
+        desk, mode, snapshot = self._desk, self._mode, self._equipment.read()
+        if self._narrator.active != desk.may_write:
+            self._end_step_test("an operator has ordered a hold")
+            self._narrator = Narrator(self._loop.layout, desk.may_write)
+        self._sites.pods.see(self._loop.layout, snapshot, self._equipment.pods())
+        plan = self._planning.take()
+        decision = self._journal.step(self._loop, snapshot, plan, desk.take(), mode)
+        if not (in_time := self._clock() <= expires_s):
             self._note(Event("warning", "step_late", self._site.name, "its writes were dropped"))
+        elif desk.may_write:
+            self._equipment.submit(decision.approved)
         if decision.request is not None:
             self._planning.submit(decision.request)
-        if self.trips != trips:
-            self._saver.save_soon()
-        for _, judged in orders:
-            judged.set()
+        desk.stepped()
         self._steps += 1
-        self._status = Status(
-            active=self._active,
-            layout=self._loop.layout,
-            decision=decision,
-            steps=self._steps,
-            step_s=self._clock() - snapshot.time_s,
-            plan=self._planning.latest,
-            trips=self.trips,
-            journal_fault=self._journal.fault,
-        )
-        self._stepped.set()
         self._narrator.tell_events(decision.events)
         if in_time:
-            self._narrator.tell_moves(decision)
+            self._board.moves.extend(self._narrator.tell_moves(decision))
+        self._board.journal_fault = self._journal.fault
+        self._board.publish(Frame(self._loop, decision, mode, self._steps, self._equipment.pods))
+
+    def _successor(self) -> Successor | None:
+        if self._desk.is_releasing:
+            return None
+        successor = self._sites.successor(self._equipment)
+        if successor is None and self._desk.needs_restart:
+            return self._sites.build(self._loop.layout)
+        return successor
+
+    def _install(self, loop: Loop, equipment: Equipment) -> None:
+        old, standing = self._loop, self._desk.standing
+        self._end_step_test("the site has changed")
+        self._memory.carry(old, loop)
+        if not self._desk.has_retired:
+            inherit(loop, old)
+        elif loop.layout is old.layout:
+            # The controller and the interlock believe in writes that were never made.
+            loop.state = replace(loop.state, screen=old.screen.state, estimator=old.estimator.state)
+        equipment.take_over(self._equipment)
+        self._loop, self._equipment = loop, equipment
+        self._desk.install(loop, standing)
+        self._narrator = Narrator(loop.layout, self._desk.may_write)
+        self._journal.begin(self._site)
+
+    def _end_step_test(self, cause: str) -> None:
+        for event in self._loop.step_test.abort(cause):
+            self._note(event)
+            # The loop has changed outside a step, which only a checkpoint can record.
+            self._journal.begin(self._site)
 
     def _watch_date(self) -> None:
         ahead_s = time.time() - self._clock()
@@ -257,70 +245,6 @@ class Gateway:
             if self._clock() >= until_s:
                 return
 
-    def _reload(self) -> tuple[Loop, Equipment] | None:
-        if not self._reload_wanted:
-            return None
-        self._reload_wanted = False
-        notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
-        try:
-            site = overlay(load_site(self._path), self._model)
-            if site.state_dir != self._site.state_dir:
-                raise InputError("state_dir: a change takes a restart")
-            successor = self._prepare(site, self._adopted)
-        except InputError as error:
-            self._note(Event("error", "reload_rejected", str(self._path), str(error)))
-            notify("READY=1")
-            return None
-        self._note(Event("info", "reloaded", str(self._path), "the new site file is in force"))
-        return successor
-
-    def _adopt(self) -> tuple[Loop, Equipment] | None:
-        if self._clock() < self._adopt_s:
-            return None
-        newcomers = self._equipment.prometheus.newcomers()
-        if not newcomers or newcomers == self._refused:
-            return None
-        self._adopt_s = self._clock() + _ADOPT_PERIOD_S
-        names = ",".join(group.names for group in newcomers)
-        try:
-            successor = self._prepare(self._listed, self._adopted + newcomers)
-        except InputError as error:
-            self._refused = newcomers
-            self._note(Event("error", "adoption_refused", names, str(error)))
-            return None
-        self._note(Event("info", "adopted", names, "seen in Prometheus, and matched by `adopt`"))
-        return successor
-
-    def _follow_pods(self) -> tuple[Loop, Equipment] | None:
-        if (change := self._pods.take_change(self._clock())) is None:
-            return None
-        try:
-            successor = self._prepare(self._listed, self._adopted)
-        except InputError as error:
-            self._note(Event("error", "pods_refused", self._site.name, str(error)))
-            return None
-        self._note(Event("info", "pods_changed", self._site.name, change))
-        return successor
-
-    def _prepare(self, listed: Site, adopted: tuple[ServerGroup, ...]) -> tuple[Loop, Equipment]:
-        """Raises InputError while the running site is still untouched."""
-        site = with_adopted(listed, adopted)
-        layout = Layout(self._pods.with_pods(site))
-        successor = Loop(layout), Equipment(layout, self._clock, self._active)
-        self._pods.begin(site, layout.site)
-        self._listed, self._adopted, self._refused = listed, site.servers[len(listed.servers) :], ()
-        return successor
-
-    def _install(self, loop: Loop, equipment: Equipment) -> None:
-        for event in self._loop.step_test.abort("the site has changed"):
-            self._note(event)
-        self._memory.carry(self._loop, loop)
-        inherit(loop, self._loop)
-        equipment.take_over(self._equipment)
-        self._loop, self._equipment = loop, equipment
-        self._narrator = Narrator(loop.layout, self._active)
-        self._journal.begin(self._site)
-
     async def _keep_learning(self) -> None:
         while True:
             await asyncio.sleep(SAVE_PERIOD_S)
@@ -333,8 +257,12 @@ class Gateway:
     def _journal_outcomes(self) -> None:
         for time_s, event in self._outcomes.take():
             self._journal.note(time_s, event)
+            # Moves are shown already, and would crowd out all else.
+            if event.kind != "written":
+                self._board.tell(time_s, event)
 
     def _note(self, event: Event) -> None:
         log_event(event)
         self._journal_outcomes()
         self._journal.note(self._clock(), event)
+        self._board.tell(self._clock(), event)

@@ -8,46 +8,20 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import structlog
 
-from coldaisle.config.arrays import Floats, missing
+from coldaisle.config.arrays import missing
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.faults import Faults
 from coldaisle.loop import Decision
-from coldaisle.models.commands import STEER_WHY_TEXT, WHY_TEXT, Event, SteerWhy, Why
+from coldaisle.models.commands import STEER_WHY_TEXT, Event, SteerWhy
 from coldaisle.models.snapshot import Holder
 from coldaisle.safety.verdict import Verdict
+from coldaisle.web.moves import GpuMove, Move, gpu_moves, setting_reason, span
 
 _EVENTS_OF_A_KIND = 20
 _NEW_REASON_AFTER_S = 5.0
 _NEW_FIGURES_AFTER_S = 60.0
-_RETREATS = Verdict.TRIP, Verdict.FAIL_SAFE, Verdict.NO_READ_BACK
 
 _log = structlog.get_logger()
-
-
-@dataclass(frozen=True)
-class GpuMove:
-    """The GPUs that are where they are for one reason."""
-
-    gpus: int
-    cap_w: str
-    clock_mhz: str
-    reason: str
-    interlock: str
-
-
-def gpu_moves(decision: Decision) -> list[GpuMove]:
-    approved = decision.approved
-    unwritable = decision.screened.gpus.holder == Holder.UNWRITABLE
-    verdicts = np.where(unwritable, Verdict.UNWRITABLE, approved.gpu_verdict)
-    causes = decision.proposal.why.astype(np.int64) * 256 + verdicts
-    moves = []
-    for cause in np.unique(causes):
-        members = causes == cause
-        why, verdict = divmod(int(cause), 256)
-        caps, clocks = _span(approved.cap_w[members]), _span(approved.clock_mhz[members])
-        texts = WHY_TEXT[Why(why)], Verdict(verdict).text
-        moves.append(GpuMove(int(members.sum()), caps, clocks, *texts))
-    return moves
 
 
 @dataclass(frozen=True)
@@ -61,6 +35,13 @@ class _InstanceMove:
     variant: str
     reason: str
     interlock: str
+
+    @property
+    def words(self) -> tuple[str, str]:
+        change = (
+            f"weight (%) {self.weight_pct}, concurrency {self.concurrency}, model {self.variant}"
+        )
+        return f"{self.instances} instances of {self.pool}", change
 
 
 def _instance_moves(layout: Layout, decision: Decision) -> list[_InstanceMove]:
@@ -76,18 +57,11 @@ def _instance_moves(layout: Layout, decision: Decision) -> list[_InstanceMove]:
         members = (causes == cause).all(1)
         index, variant, why, verdict = cause.tolist()
         pool = layout.pools[index]
-        figures = _span(100 * writes.weight[members]), _span(writes.concurrency[members])
+        figures = span(100 * writes.weight[members]), span(writes.concurrency[members])
         model = layout.site.pools[pool].variants[variant - 1].name if variant else "as found"
         texts = STEER_WHY_TEXT[SteerWhy(why)], Verdict(verdict).text
         moves.append(_InstanceMove(pool, int(members.sum()), *figures, model, *texts))
     return moves
-
-
-def _span(values: Floats) -> str:
-    values = values[~np.isnan(values)]
-    if not len(values):
-        return "as found"
-    return "-".join(dict.fromkeys(f"{value:.0f}" for value in (values.min(), values.max())))
 
 
 class _Digest:
@@ -101,13 +75,17 @@ class _Digest:
     def is_due(self, now_s: float) -> bool:
         return now_s - self._told_s >= _NEW_REASON_AFTER_S
 
-    def tell(self, moves: Sequence[GpuMove | _InstanceMove], now_s: float) -> None:
+    def tell(
+        self, moves: Sequence[GpuMove | _InstanceMove], now_s: float, written: bool
+    ) -> list[Move]:
         told = {(move.reason, move.interlock) for move in self._told}
         new_reason = any((move.reason, move.interlock) not in told for move in moves)
         if new_reason or (moves != self._told and now_s - self._told_s >= _NEW_FIGURES_AFTER_S):
             self._told, self._told_s = moves, now_s
             for move in moves:
                 _log.info(self._event, **asdict(move))
+            return [Move(now_s, *m.words, m.reason, m.interlock, written) for m in moves]
+        return []
 
 
 def log_event(event: Event) -> None:
@@ -116,7 +94,7 @@ def log_event(event: Event) -> None:
 
 class Narrator:
     def __init__(self, layout: Layout, active: bool) -> None:
-        self._layout = layout
+        self._layout, self.active = layout, active
         self._prefix = "" if active else "would_"
         self._setting = missing(len(layout.actuators))
         self._gpus = _Digest(f"{self._prefix}set_gpus")
@@ -132,15 +110,19 @@ class Narrator:
         }
         self._steered = (layout.instance_route_enabled | layout.instance_batch_enabled).any()
 
-    def tell_moves(self, decision: Decision) -> None:
-        self._tell_settings(decision)
+    def tell_moves(self, decision: Decision) -> list[Move]:
+        """Returns those that it told."""
+        told = self._tell_settings(decision)
         self._tell_heartbeats(decision)
         now_s = decision.approved.time_s
         if self._gpus.is_due(now_s):
-            moves = gpu_moves(decision)
-            self._gpus.tell([m for m in moves if m.interlock != Verdict.DISABLED.text], now_s)
+            moves = [m for m in gpu_moves(decision) if m.interlock != Verdict.DISABLED.text]
+            told += self._gpus.tell(moves, now_s, self.active)
         if self._steered and self._instances.is_due(now_s):
-            self._instances.tell(_instance_moves(self._layout, decision), now_s)
+            told += self._instances.tell(
+                _instance_moves(self._layout, decision), now_s, self.active
+            )
+        return told
 
     def tell_events(self, events: tuple[Event, ...]) -> None:
         counts = Counter[str]()
@@ -160,19 +142,18 @@ class Narrator:
             elif not approved.release[actuators].all():
                 self._withheld.report(key, cause)
 
-    def _tell_settings(self, decision: Decision) -> None:
+    def _tell_settings(self, decision: Decision) -> list[Move]:
         """An approval repeats until it reads back, which in shadow is for ever."""
-        approved, in_force = decision.approved, decision.screened.actuators.value
+        approved, in_force, told = decision.approved, decision.screened.actuators.value, []
         for i in np.flatnonzero(~np.isnan(approved.setting) & (approved.setting != self._setting)):
             self._setting[i] = approved.setting[i]
-            verdict = Verdict(approved.setting_verdict[i])
-            proposed = decision.proposal.setting_reason[i]
-            _log.info(
-                f"{self._prefix}move",
-                key=self._layout.actuators[i].key,
-                now=None if np.isnan(in_force[i]) else round(float(in_force[i]), 2),
-                to=round(float(approved.setting[i]), 2),
-                reason="a retreat to the safe value" if verdict in _RETREATS else proposed,
-                interlock=verdict.text,
-            )
+            actuator, to = self._layout.actuators[i], round(float(approved.setting[i]), 2)
+            now = None if np.isnan(in_force[i]) else round(float(in_force[i]), 2)
+            reason, verdict = setting_reason(decision, i), Verdict(approved.setting_verdict[i]).text
+            facts = {"now": now, "to": to, "reason": reason, "interlock": verdict}
+            _log.info(f"{self._prefix}move", key=actuator.key, **facts)
+            unit = "°C" if actuator.lever == "setpoint" else "%"
+            change = f"to {to:g} {unit}" if now is None else f"{now:g} to {to:g} {unit}"
+            told.append(Move(approved.time_s, actuator.key, change, reason, verdict, self.active))
         self._setting[approved.release] = np.nan
+        return told

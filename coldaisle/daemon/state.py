@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -12,8 +12,8 @@ from coldaisle.config.errors import RunError
 from coldaisle.config.site import Site
 from coldaisle.drivers import routing
 from coldaisle.drivers.faults import Faults
-from coldaisle.models.commands import Limit
 from coldaisle.safety.record import Record
+from coldaisle.web.standing import Standing
 
 _RECORD = "hand-back.json"
 _MEMORY = "gateway.json"
@@ -39,7 +39,7 @@ class State:
             raise RunError(f"cannot create state_dir {folder}: {error.strerror}") from None
         with contextlib.ExitStack() as opened:
             self.record = opened.enter_context(Record(folder / _RECORD))
-            self._memory = opened.enter_context(Record(folder / _MEMORY))
+            self.memory = opened.enter_context(Record(folder / _MEMORY))
             self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:
@@ -55,44 +55,39 @@ class State:
         return [key for key in self.record.entries if key.startswith(kinds)]
 
     @property
-    def trips(self) -> tuple[str, ...]:
-        return tuple(self._memory.entries.get("trips", {}).get("names", ()))
+    def standing(self) -> Standing:
+        kept = self.memory.entries.get("standing")
+        try:
+            return Standing() if kept is None else Standing.from_entry(kept)
+        except ValueError as error:
+            raise RunError(
+                f"{self.memory.path}: the hold, trips, limits and jobs cannot be read: {error}"
+            ) from None
 
-    def keep_trips(self, names: Iterable[str]) -> None:
-        self._memory.put("trips", {"names": list(names)})
-
-    @property
-    def limits(self) -> tuple[Limit, ...]:
-        return tuple(Limit(*kept) for kept in self._memory.entries.get("limits_w", {}).items())
-
-    def keep_limits(self, limits: Iterable[Limit]) -> None:
-        self._memory.put("limits_w", {limit.key: limit.watts for limit in limits})
+    def keep_standing(self, standing: Standing) -> None:
+        self.memory.put("standing", standing.to_entry())
 
     @property
     def site(self) -> Site | None:
         """The site as it was last run with --active, whatever has become of its file."""
-        kept = self._memory.entries.get("site")
+        kept = self.memory.entries.get("site")
         try:
             return None if kept is None else Site.model_validate(kept)
         except ValidationError:
             raise RunError(
-                f"{self._memory.path} was written by another version of coldaisle: "
+                f"{self.memory.path} was written by another version of coldaisle: "
                 "hand back with that version, then remove the file"
             ) from None
 
     def keep_site(self, site: Site) -> None:
-        self._memory.put("site", site.model_dump(mode="json", exclude_defaults=True))
+        self.memory.put("site", site.model_dump(mode="json", exclude_defaults=True))
 
 
 class Saver:
     """Keeps the disk up with a running gateway, from a thread, and tries again while it fails."""
 
-    def __init__(
-        self,
-        state: State,
-        current: Callable[[], tuple[tuple[str, ...], tuple[Limit, ...], Site | None]],
-    ) -> None:
-        """`current` gives the trips, the limits and, if it is being written to, the site."""
+    def __init__(self, state: State, current: Callable[[], tuple[Standing, Site | None]]) -> None:
+        """`current` gives what stands and, if it is being written to, the site."""
         self._state, self._current = state, current
         self._saving = asyncio.Lock()
         self._wanted = asyncio.Event()
@@ -119,8 +114,7 @@ class Saver:
             if await self.save() is not None:
                 await asyncio.sleep(_RETRY_S)
 
-    def _write(self, trips: tuple[str, ...], limits: tuple[Limit, ...], site: Site | None) -> None:
-        self._state.keep_trips(trips)
-        self._state.keep_limits(limits)
+    def _write(self, standing: Standing, site: Site | None) -> None:
+        self._state.keep_standing(standing)
         if site is not None:
             self._state.keep_site(site)

@@ -33,8 +33,8 @@ class Step:
     snapshot: Snapshot
     """As the drivers gave it, before screening. Its arrays are read-only."""
     recorded: dict[str, Any]
-    """Plain data by field name: `plan`, `orders`, `proposal`, `approved`, and screening's
-    `gpu_quality`, `sensor_quality`, `actuator_quality`, `serving_quality` and
+    """Plain data by field name: `mode`, `plan`, `orders`, `proposal`, `approved`, and
+    screening's `gpu_quality`, `sensor_quality`, `actuator_quality`, `serving_quality` and
     `steering_quality`."""
     checkpoint: dict[str, Any] | None
     """The loop's state before this step, as plain data, where it was stored."""
@@ -93,6 +93,14 @@ def read_events(
                 _log.warning("journal_skips_event", entry=entry_id, cause=str(error))
             else:
                 yield time_s, event
+
+
+def step_before(path: Path, time_s: float) -> float | None:
+    """The time of the last step at or before this."""
+    query = "SELECT max(time_s) FROM entries WHERE kind = ? AND time_s <= ?"
+    with _reading(path) as db:
+        found_s: float | None = db.execute(query, (Kind.STEP, time_s)).fetchone()[0]
+    return found_s
 
 
 def _entries(path: Path, since_s: float, until_s: float) -> Iterator[tuple[int, str, bytes]]:

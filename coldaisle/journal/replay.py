@@ -22,6 +22,8 @@ class Replayed:
     """The recorded fields that it does not repeat bit for bit, such as "approved.cap_w"."""
     notes: tuple[str, ...]
     """What of the record no longer fits the code, and was done without."""
+    loop: Loop
+    """As that step left it, until the next is replayed."""
 
 
 def replay_journal(
@@ -51,7 +53,7 @@ def replay_journal(
         fresh = {"proposal": flatten(decision.proposal), "approved": flatten(decision.approved)}
         recorded = {name: step.recorded[name] for name in fresh}
         if notes or since_s <= step.snapshot.time_s <= until_s:
-            yield Replayed(step, decision, tuple(differences(recorded, fresh)), tuple(notes))
+            yield Replayed(step, decision, tuple(differences(recorded, fresh)), tuple(notes), loop)
 
 
 def _plan(step: Step, notes: list[str]) -> Plan | None:

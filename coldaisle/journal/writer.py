@@ -5,8 +5,10 @@ import math
 import queue
 import re
 import threading
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import structlog
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from coldaisle.loop import Decision, Loop
 
 MAX_QUEUED_BYTES = 64_000_000
+_UNBOUNDED_BYTES = 1e15
 _URL_CREDENTIALS = re.compile(r'(?<=://)[^/"\s]*@')
 _NO_ORDERS = Orders()
 
@@ -73,8 +76,9 @@ class Journal:
         snapshot: Snapshot,
         plan: "Plan | None" = None,
         orders: Orders = _NO_ORDERS,
+        mode: str = "shadow",
     ) -> "Decision":
-        """`loop.step`, journalled."""
+        """`loop.step`, journalled. Only in the mode "active" are its approvals written."""
         number, due_s, checkpoint = self._number, self._checkpoint_due_s, None
         if snapshot.time_s >= due_s or self._scribe.wants_checkpoint:
             due_s = snapshot.time_s + self._site.journal.checkpoint_period_s
@@ -93,6 +97,7 @@ class Journal:
             proposal=decision.proposal,
             approved=decision.approved,
             orders=orders,
+            mode=mode,
             plan=plan,
         )
         if self._put(_Item(self._site, snapshot.time_s, decision.events, number, step, checkpoint)):
@@ -133,6 +138,12 @@ class Journal:
                 self._scribe.recover(item.site)
             self._done_bytes += size
         self._scribe.close()
+
+
+def note_while_stopped(state_dir: Path, time_s: float, event: Event) -> None:
+    """With no gateway running. It prunes nothing. Raises as `Store` does."""
+    with closing(Store(journal_path(state_dir), _UNBOUNDED_BYTES)) as store:
+        store.append([(Kind.EVENT, time_s, json.dumps(asdict(event)))])
 
 
 class _Scribe:

@@ -1,0 +1,50 @@
+"""`coldaisle status` and `coldaisle explain`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from coldaisle.cli.export import TIME_HELP, parse_time
+from coldaisle.cli.orders import AsJson, conclude, on_disk
+from coldaisle.cli.release import SiteFile, StateDir, find_state_dir
+from coldaisle.config.errors import InputError
+from coldaisle.web.text import explanation_text, standing_lines, status_text
+
+
+def status(config: SiteFile = None, state_dir: StateDir = None, as_json: AsJson = False) -> None:
+    """Say whether the hall is safe, and what the gateway is doing."""
+    from coldaisle.web.client import ask
+
+    folder = find_state_dir(config, state_dir)
+    if view := ask(folder, "GET", "status"):
+        print(json.dumps(view) if as_json else status_text(view).rstrip("\n"))
+    else:
+        view = on_disk(folder) | {"problems": [f"no gateway is running on {folder}"]}
+        conclude(view, ["coldaisle: NOT RUNNING", *standing_lines(view)], as_json)
+
+
+def explain(
+    subject: Annotated[str, typer.Argument(help="A zone, or a GPU as SERVER/INDEX or its UUID.")],
+    at: Annotated[str | None, typer.Option(help=f"From the journal, at {TIME_HELP}")] = None,
+    config: SiteFile = None,
+    state_dir: StateDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say why a zone or a GPU is where it is. With no gateway running, at its last step."""
+    from coldaisle.web.client import ask
+
+    if not subject.isprintable():
+        raise InputError(f"{subject!r} is not a name")
+    at_s = None if at is None else parse_time("--at", at)
+    folder = find_state_dir(config, state_dir)
+    view = ask(folder, "GET", "explain", query={"subject": subject}) if at is None else None
+    if view is None:
+        from coldaisle.journal.store import journal_path
+        from coldaisle.logs import configure_logging
+        from coldaisle.web.explain import explain_past
+        from coldaisle.web.replies import encode
+
+        configure_logging(as_json)
+        view = json.loads(bytes(encode(explain_past(journal_path(folder), subject, at_s))))
+    print(json.dumps(view) if as_json else explanation_text(view))

@@ -1,0 +1,1 @@
+"""What a running gateway shows, and the orders that it takes: one HTTP application."""

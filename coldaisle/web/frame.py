@@ -1,0 +1,116 @@
+"""The last step, as everything outside the loop sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+
+from coldaisle.config.arrays import Codes, Floats, fill, missing
+from coldaisle.config.layout import Layout
+from coldaisle.config.wiring import Role
+from coldaisle.controller.plan import Plan
+from coldaisle.controller.policy import ControllerState
+from coldaisle.drivers.pods import Pod
+from coldaisle.loop import Decision, Loop
+from coldaisle.models.snapshot import Holder, Quality
+from coldaisle.models.zone_air import hottest_inlet_c
+from coldaisle.safety.budget import other_load_w
+from coldaisle.safety.interlock import InterlockState
+from coldaisle.safety.verdict import Verdict
+
+Mode = Literal["active", "shadow", "held", "standby"]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Good until the loop's next step. Properties are worked out only when they are read."""
+
+    loop: Loop
+    decision: Decision
+    mode: Mode
+    steps: int
+    pods: Callable[[], dict[str, frozenset[Pod]]] = dict
+    """By their GPU's UUID."""
+
+    @classmethod
+    def of(cls, loop: Loop, decision: Decision, mode: Mode = "shadow") -> Self:
+        return cls(loop, decision, mode, decision.approved.sequence + 1)
+
+    @property
+    def layout(self) -> Layout:
+        return self.loop.layout
+
+    @property
+    def time_s(self) -> float:
+        return float(self.decision.screened.time_s)
+
+    @property
+    def interlock(self) -> InterlockState:
+        return self.loop.interlock.state
+
+    @cached_property
+    def controller(self) -> ControllerState:
+        return self.loop.controller.state
+
+    @property
+    def plan(self) -> Plan | None:
+        """The last that was solved."""
+        return self.controller.agenda.plan
+
+    @cached_property
+    def margin_k(self) -> Floats:
+        """Each GPU's headroom to throttling. NaN without a trusted reading."""
+        trusted = self.decision.screened.gpus.quality == Quality.GOOD.value
+        return np.where(trusted, self.decision.thermal.headroom_k, np.nan)
+
+    @cached_property
+    def gpu_verdict(self) -> Codes:
+        return gpu_verdicts(self.decision)
+
+    @cached_property
+    def inlet_c(self) -> Floats:
+        """Each zone's hottest."""
+        return hottest_inlet_c(self.layout, self.decision.screened)
+
+    @cached_property
+    def budget_limit_w(self) -> Floats:
+        """Each budget's, with the BMS's and the operators' limits."""
+        return self.loop.interlock.limit_w(self.decision.screened)
+
+    @cached_property
+    def cooling_limit_w(self) -> Floats:
+        """The heat that each zone's cooling is said to remove. Infinite if nobody says."""
+        return self.loop.interlock.cooling_limit_w(self.decision.screened)
+
+    @cached_property
+    def meter_w(self) -> Floats:
+        sensors, budgets = self.layout.sensors_with(Role.BUDGET_POWER)
+        meter_w = missing(len(self.layout.budgets))
+        meter_w[budgets] = self.decision.screened.sensors.value[sensors]
+        return meter_w
+
+    @cached_property
+    def budget_w(self) -> Floats:
+        """The meter or, without one, the GPUs' draw plus the declared rest."""
+        layout = self.layout
+        servers_w = layout.sum_by_server(self.decision.screened.gpus.power_w) + layout.server_rest_w
+        return fill(self.meter_w, layout.sum_by_budget(servers_w) + other_load_w(layout))
+
+    def setting(self, lever: str) -> Floats:
+        """For each zone, the mean value in force on this lever."""
+        total, count = np.zeros((2, len(self.layout.zones)))
+        values = self.decision.screened.actuators.value.tolist()
+        for actuator, value in zip(self.layout.actuators, values, strict=True):
+            if actuator.lever == lever and not np.isnan(value):
+                for zone in actuator.zones:
+                    total[zone] += value
+                    count[zone] += 1
+        mean: Floats = total / np.where(count > 0, count, np.nan)
+        return mean
+
+
+def gpu_verdicts(decision: Decision) -> Codes:
+    unwritable = decision.screened.gpus.holder == Holder.UNWRITABLE
+    return np.where(unwritable, Verdict.UNWRITABLE, decision.approved.gpu_verdict).astype(np.uint8)

@@ -1,0 +1,83 @@
+"""The routes that change something."""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from coldaisle.config.errors import RunError
+from coldaisle.models.commands import Job, Limit
+from coldaisle.web.board import Board, NotReadyError
+from coldaisle.web.guard import credential
+from coldaisle.web.replies import read_json, reply
+from coldaisle.web.standing import MOST_KW, Author, Controls
+from coldaisle.web.status import standing_view
+
+_Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+
+
+class Signed(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    who: Annotated[str, msgspec.Meta(max_length=100)] = ""
+    why: Annotated[str, msgspec.Meta(max_length=500)] = ""
+
+
+class _Clear(Signed):
+    trip: _Name
+
+
+class _Lift(Signed):
+    key: _Name
+
+
+class _Limit(_Lift):
+    kw: Annotated[float, msgspec.Meta(ge=0, le=MOST_KW)]
+
+
+class _Announce(Signed):
+    job: Job
+
+
+class _Withdraw(Signed):
+    name: _Name
+
+
+_S = TypeVar("_S", bound=Signed)
+
+
+def mount(app: web.Application, board: Board) -> None:
+    def order(
+        kind: type[_S], give: Callable[[Controls, _S, Author], Awaitable[list[str]]]
+    ) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            proven = credential(request)
+            body = await read_json(request, kind)
+            author = Author(body.who or "someone unnamed", proven, body.why)
+            problems = await give(_controls(board), body, author)
+            return reply({"problems": problems, **standing_view(board)})
+
+        return handle
+
+    routes = {
+        "hold": order(Signed, lambda to, _, by: to.hold(by)),
+        "resume": order(Signed, lambda to, _, by: to.resume(by)),
+        "clear": order(_Clear, lambda to, it, by: to.clear(it.trip, by)),
+        "limit": order(_Limit, lambda to, it, by: to.limit(Limit(it.key, it.kw * 1e3), by)),
+        "lift": order(_Lift, lambda to, it, by: to.limit(Limit(it.key, math.inf), by)),
+        "announce": order(_Announce, lambda to, it, by: to.announce(it.job, by)),
+        "withdraw": order(_Withdraw, lambda to, it, by: to.withdraw(it.name, by)),
+    }
+    app.add_routes(web.post(f"/api/v1/{name}", handler) for name, handler in routes.items())
+
+
+def _controls(board: Board) -> Controls:
+    if board.standby is not None:
+        leader = (
+            f"the leader, {board.standby}" if board.standby else "the leader, once there is one"
+        )
+        raise RunError(f"this gateway is a standby: give the order to {leader}")
+    if board.controls is None:
+        raise NotReadyError("the gateway is starting or stopping: try again")
+    return board.controls

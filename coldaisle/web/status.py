@@ -1,0 +1,197 @@
+"""Whether the hall is safe, and who is in charge of it."""
+
+from typing import Any
+
+import numpy as np
+
+from coldaisle.config.arrays import Codes
+from coldaisle.config.envelope import envelope_of
+from coldaisle.config.layout import Layout
+from coldaisle.models.snapshot import Holder, Quality
+from coldaisle.safety.alarms import Alarm
+from coldaisle.safety.budget import other_load_w
+from coldaisle.safety.verdict import Verdict
+from coldaisle.web.board import Board
+from coldaisle.web.frame import Frame
+from coldaisle.web.moves import gpu_moves
+from coldaisle.web.standing import Standing
+
+View = dict[str, Any]
+READINGS = "gpus", "sensors", "actuators", "serving"
+_NAMES_SHOWN = 5
+_ALARMS = {
+    Alarm.REFUSED: ("critical", "the last write did not read back"),
+    Alarm.GUARD: ("critical", "cut by the thermal guard"),
+    Alarm.CEILING_IGNORED: ("critical", "faster than the clock ceiling"),
+    Alarm.DEW_POINT: ("critical", "no allowed value clears the dew point"),
+    Alarm.CONDENSATION: ("critical", "too near the dew point"),
+    Alarm.BUDGET_EXCEEDED: ("critical", "the meter reads over the limit"),
+    Alarm.BUDGET_UNREACHABLE: ("critical", "the lowest caps may exceed the limit"),
+    Alarm.OTHER_WRITER: ("warning", "set by an operator or another program"),
+    Alarm.UNWRITABLE: ("warning", "no route for a write"),
+    Alarm.WRITE_BUDGET: ("warning", "the day's writes are spent"),
+    Alarm.UNATTENDED: ("warning", "the heartbeat is not armed"),
+    Alarm.BUDGET_LIMITED: ("warning", "a lowered limit is in force"),
+}
+
+
+def standing_view(board: Board) -> View:
+    controls = board.controls
+    standing, hold = controls.standing if controls else Standing(), None
+    if controls and standing.hold:
+        left = controls.not_handed_back
+        hold = vars(standing.hold) | {"handing_back": left is None, "not_handed_back": left or []}
+    return {
+        "mode": board.mode,
+        "hold": hold,
+        "trips": standing.trips,
+        "limits": standing.limits,
+        "jobs": standing.jobs,
+    }
+
+
+def status_view(board: Board) -> View:
+    """Small, and of this instant. What rests on the last step is built once, under "step"."""
+    now_s, frame, standing = board.clock(), board.latest, standing_view(board)
+    step = board.once("step", _step_view) if frame else None
+    concerns = _own_concerns(board, standing)
+    if frame:
+        concerns += board.once("concerns", _concerns)
+    concerns.sort(key=lambda concern: concern["level"])
+    condition = concerns[0]["level"] if concerns else "ok"
+    return {
+        "site": board.site.name,
+        **standing,
+        "active": board.active,
+        "leader": board.standby or None,
+        "condition": "unknown" if board.is_stale else condition,
+        "concerns": concerns,
+        "now_s": now_s,
+        "age_s": round(now_s - frame.time_s, 3) if frame else None,
+        "stale": board.is_stale,
+        "stale_after_s": board.stale_after_s,
+        "period_s": board.site.control.period_s,
+        "started_s": board.started_s,
+        "steps": board.steps,
+        "layout": board.layouts,
+        "step": step,
+    }
+
+
+def fail_safe_zones(frame: Frame) -> list[str]:
+    zones = zip(frame.layout.zones, frame.interlock.zones, strict=True)
+    return [name for name, zone in zones if zone.fail_safe]
+
+
+def _step_view(frame: Frame) -> View:
+    screened, thermal, plan = frame.decision.screened, frame.decision.thermal, frame.plan
+    trusted = ~np.isnan(frame.margin_k)
+    readings = {}
+    for kind in READINGS:
+        part = getattr(screened, kind)
+        read = part.age_s[np.isfinite(part.age_s)]
+        readings[kind] = {
+            "count": len(part.quality),
+            "trusted": (part.quality == Quality.GOOD).sum(),
+            "oldest_s": read.max() if len(read) else None,
+        }
+    return {
+        "time_s": frame.time_s,
+        "fail_safe": fail_safe_zones(frame),
+        "readings": readings,
+        "least_margin_k": np.fmin.reduce(frame.margin_k, initial=np.nan),
+        "hottest_inlet_c": np.fmax.reduce(frame.inlet_c, initial=np.nan),
+        "gpu_power_w": np.nansum(screened.gpus.power_w) if trusted.any() else None,
+        "throttling": (thermal.throttling & trusted).sum(),
+        "ours": {
+            kind: (getattr(screened, kind).holder == Holder.OURS).sum()
+            for kind in ("gpus", "actuators", "steering")
+        },
+        "plan": plan and {"time_s": plan.time_s, "solve_ms": plan.solve_ms},
+        "gpus_by_reason": gpu_moves(frame.decision),
+    }
+
+
+def _concern(level: str, text: str) -> View:
+    return {"level": level, "text": text}
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
+
+
+def _own_concerns(board: Board, standing: View) -> list[View]:
+    found = []
+    if standing["trips"]:
+        found.append(_concern("critical", f"tripped: {_some(list(standing['trips']))}"))
+    if hold := standing["hold"]:
+        if hold["not_handed_back"]:
+            found.append(_concern("critical", f"not handed back: {_some(hold['not_handed_back'])}"))
+        if board.latest and (names := board.once("unguarded", _unguarded)):
+            text = f"held, so nothing keeps these under their power limit: {_some(names)}"
+            found.append(_concern("warning", text))
+    if board.journal_fault:
+        found.append(_concern("warning", f"the journal is paused: {board.journal_fault}"))
+    if board.election_fault:
+        found.append(_concern("warning", f"leader election: {board.election_fault}"))
+    return found
+
+
+def _unguarded(frame: Frame) -> list[str]:
+    """The budgets that cannot carry their servers flat out."""
+    layout = frame.layout
+    servers_w = layout.sum_by_server(layout.gpu_max_w) + layout.server_rest_max_w
+    over = layout.sum_by_budget(servers_w) + other_load_w(layout) > frame.budget_limit_w
+    return [f"budgets.{layout.budgets[i]}" for i in np.flatnonzero(over)]
+
+
+def _concerns(frame: Frame) -> list[View]:
+    layout, decision, alarms = frame.layout, frame.decision, frame.interlock.alarms
+    trusted, thermal = ~np.isnan(frame.margin_k), decision.thermal
+    zones = [f"zones.{name}" for name in layout.zones]
+    aims_c = [envelope_of(zone).inlet_max_c for zone in layout.site.zones.values()]
+    refused = [not zone.permitted for zone in frame.interlock.zones]
+    found = []
+
+    def add(level: str, text: str, among: Any, names: list[str] | None = None) -> None:
+        """Without names, they are GPUs."""
+        if len(which := np.flatnonzero(among)):
+            shown = _some([names[i] for i in which]) if names else _gpus(layout, which)
+            found.append(_concern(level, f"{text}: {shown}"))
+
+    add("critical", "in fail-safe", [zone.fail_safe for zone in frame.interlock.zones], zones)
+    add("critical", "throttling", thermal.throttling & trusted)
+    add("warning", "close to throttling", thermal.warning & ~thermal.throttling & trusted)
+    add("warning", "the inlet is over its aim", frame.inlet_c > np.array(aims_c), zones)
+    add("warning", "handed back, since the BMS does not permit control", refused, zones)
+    add("warning", "cooled worse than before", thermal.degrading)
+    add("warning", "held back by a power budget", frame.gpu_verdict == Verdict.BUDGET)
+    named: list[tuple[Codes, list[str] | None]] = [
+        (alarms.gpus, None),
+        (alarms.sensors, [sensor.key for sensor in layout.sensors]),
+        (alarms.actuators, [actuator.key for actuator in layout.actuators]),
+        (alarms.budgets, [f"budgets.{name}" for name in layout.budgets]),
+    ]
+    if alarms.instances.any():
+        named.append((alarms.instances, [instance.name for instance in layout.instances]))
+    for codes, names in named:
+        if codes.any():
+            add("warning", "no trusted reading", (codes > 0) & (codes <= Alarm.IMPLAUSIBLE), names)
+            for alarm, (level, text) in _ALARMS.items():
+                add(level, text, codes == alarm, names)
+    if decision.proposal.hand_back:
+        found.append(_concern("critical", "handed back: the controller distrusts its own model"))
+    if frame.controller.agenda.failing:
+        found.append(_concern("warning", "the planner is failing"))
+    return found
+
+
+def gpu_name(layout: Layout, slot: int) -> str:
+    server = layout.servers[layout.gpu_server[slot]]
+    return f"{server.name}/{slot - server.slots.start}"
+
+
+def _gpus(layout: Layout, slots: Any) -> str:
+    shown = ", ".join(gpu_name(layout, slot) for slot in slots[:_NAMES_SHOWN])
+    return shown if len(slots) <= _NAMES_SHOWN else f"{len(slots):,} GPUs, such as {shown}"

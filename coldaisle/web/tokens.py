@@ -1,0 +1,58 @@
+"""The two credentials: the operator's token may change things, and the viewer's may only read."""
+
+import hmac
+import re
+import secrets
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import structlog
+
+from coldaisle.config.errors import InputError
+
+OPERATOR_FILE, VIEWER_FILE = "operator.token", "viewer.token"
+_TOKEN = re.compile(rb"[\x21-\x7e]{16,256}")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    operator: bytes | None = field(repr=False)
+    viewer: bytes | None = field(repr=False)
+
+    @classmethod
+    def load(cls, state_dir: Path, operator_file: Path | None = None) -> Self:
+        """Makes those that `state_dir` lacks."""
+        operator = _read(operator_file) if operator_file else _own(state_dir / OPERATOR_FILE)
+        return cls(operator, _own(state_dir / VIEWER_FILE))
+
+
+def matches(given: str, token: bytes | None) -> bool:
+    return token is not None and hmac.compare_digest(given.encode(errors="replace"), token)
+
+
+def _own(path: Path) -> bytes | None:
+    if not path.exists():
+        try:
+            # Whole or not at all, and never readable by others.
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+                print(secrets.token_urlsafe(32), file=draft, flush=True)
+                path.hardlink_to(draft.name)
+        except OSError as error:  # A full disk must not keep the gateway from starting.
+            structlog.get_logger().error("no_token", path=str(path), cause=error.strerror)
+            return None
+    return _read(path)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            token = file.read(4096).removeprefix(b"\xef\xbb\xbf").strip()
+    except OSError as error:
+        raise InputError(f"cannot read the token in {path}: {error.strerror}") from None
+    if not _TOKEN.fullmatch(token):
+        raise InputError(
+            f"{path} should hold one token: 16 to 256 ASCII characters, with no spaces"
+        )
+    return token
