@@ -7,6 +7,7 @@ from pathlib import Path
 from coldaisle.config.errors import InputError, RunError
 from coldaisle.config.site import Site
 from coldaisle.drivers.agents.client import AgentClient, AgentError, RemoteAgent
+from coldaisle.drivers.agents.dialling import Dialling
 from coldaisle.drivers.agents.local import LOCAL, LocalAgent
 from coldaisle.drivers.agents.protocol import Command
 from coldaisle.safety.lease import Claim, Refused
@@ -63,7 +64,7 @@ async def release_these(
     inside: LocalAgent | None = None,
 ) -> dict[str, list[str]]:
     """Returns the problems of each server that is not wholly handed back."""
-    timeout_s = max(site.agents.timeout_s, _PATIENCE_S)
+    timeout_s, dialling = max(site.agents.timeout_s, _PATIENCE_S), Dialling()
 
     async def release(client: AgentClient, name: str, url: str) -> list[str]:
         try:
@@ -72,7 +73,8 @@ async def release_these(
             elif identity is None:
                 left = ["the record does not say which gateway held it"]
             else:
-                left = await _release_remote(client.remote(url), record, *identity)
+                async with dialling.turn():
+                    left = await _release_remote(client.remote(url), record, *identity)
         except (AgentError, Refused, InputError, RunError) as error:
             left = [str(error)]
         return left

@@ -1,6 +1,8 @@
 """GPU readings from every node agent of a site."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -9,16 +11,20 @@ import numpy as np
 
 from coldaisle.config.layout import Layout, Server
 from coldaisle.drivers.agents.client import AgentClient, AgentError, RemoteAgent
+from coldaisle.drivers.agents.dialling import Dialling
 from coldaisle.drivers.agents.local import LOCAL, LocalAgent
 from coldaisle.drivers.agents.protocol import Command, GpuStatus, Report
 from coldaisle.drivers.base import Clock
 from coldaisle.drivers.faults import Faults
 from coldaisle.drivers.polling import poll_forever
 from coldaisle.drivers.roster import Roster
+from coldaisle.drivers.wire import Fence
 from coldaisle.models.snapshot import GpuReadings, Holder, Quality, Snapshot
 from coldaisle.safety.lease import Refused
 
 _LARGE_FLEET = 256
+_DOUBTED = 3
+"""After this many failures in a row, a large fleet's agent is only polled, and in turn."""
 _MEASURED = (
     "temp_c",
     "memory_c",
@@ -52,6 +58,10 @@ class Link:
     agent: RemoteAgent | LocalAgent
     roster: Roster
     report: Report | None = None
+    misses: int = 0
+    """Calls in a row that have failed."""
+    calls: int = 0
+    """Those under way."""
 
 
 class AgentSource:
@@ -68,7 +78,9 @@ class AgentSource:
             if server.group.agent
         ]
         # A command's reply saves a poll. A large fleet accepts older readings to save nearly all.
-        self._fresh_s = self._period_s * (0.95 if len(self.links) > _LARGE_FLEET else 0.5)
+        self._is_large = len(self.links) > _LARGE_FLEET
+        self._fresh_s = self._period_s * (1.25 if self._is_large else 0.5)
+        self._dialling = Dialling()
         self.writing = False
         """Set by a writer, as are the next two."""
         self.identity: tuple[str, int] | None = None
@@ -126,17 +138,16 @@ class AgentSource:
         applied = self._gpus.applied_sequence[slots]
         gpus.applied_sequence[slots] = np.where(self._ours[server], applied, -1)
 
-    async def send(self, link: Link, command: Command) -> None:
+    async def send(self, link: Link, command: Command, fence: Fence) -> None:
         """Its reply serves as a reading."""
-        sent_s, problem = self._clock(), None
+        if self._is_large and link.misses >= _DOUBTED:
+            return
+        problem = None
         try:
-            self._take(link, await link.agent.command(command), sent_s)
+            if not await self._call(link, partial(link.agent.command, command), fence):
+                return  # The polls report silence, and allow for one lost message.
         except Refused as error:
             problem = str(error)
-        except AgentError as error:
-            # The polls report silence, and allow for one lost message.
-            self._faults.report(link.server.name, str(error))
-            return
         self.blocked[link.number] = problem is not None
         self._faults.report(f"{link.server.name} command", problem)
 
@@ -146,13 +157,33 @@ class AgentSource:
         return report.held and (report.gateway != gateway or report.epoch > epoch)
 
     async def _poll(self, link: Link) -> None:
-        sent_s = self._clock()
-        if sent_s - self._heard_s[link.number] < self._fresh_s:
+        is_fresh = self._clock() - self._heard_s[link.number] < self._fresh_s
+        if is_fresh or (self._is_large and link.calls):
             return
         try:
-            self._take(link, await link.agent.report(), sent_s)
-        except (AgentError, Refused) as error:
+            await self._call(link, link.agent.report, lambda: True)
+        except Refused as error:
             self._faults.report(link.server.name, str(error))
+
+    async def _call(self, link: Link, ask: Callable[[], Awaitable[Report]], fence: Fence) -> bool:
+        """Whether it was answered. Raises Refused."""
+        is_connected = link.report is not None and not link.misses
+        turn = self._dialling.retry if link.misses >= _DOUBTED else self._dialling.turn
+        link.calls += 1
+        try:
+            async with nullcontext() if is_connected else turn():
+                if not fence():
+                    return False
+                sent_s, report = self._clock(), await ask()
+        except AgentError as error:
+            link.misses += 1
+            self._faults.report(link.server.name, str(error))
+            return False
+        finally:
+            link.calls -= 1
+        link.misses = 0
+        self._take(link, report, sent_s)
+        return True
 
     def _take(self, link: Link, report: Report, sent_s: float) -> None:
         last, number = link.report, link.number

@@ -164,10 +164,13 @@ class AgentWriter:
     async def _send(self, link: Link, delay_s: float) -> None:
         try:
             await asyncio.sleep(delay_s)
-            while (command := self._queued.pop(link, None)) and self._record.may_write():
-                await self._source.send(link, command)
+            while command := self._queued.pop(link, None):
+                await self._source.send(link, command, self._may_send)
         finally:
             self._sending.discard(link)
+
+    def _may_send(self) -> bool:
+        return not self._stopped and self._record.may_write()
 
 
 def _no_longer_listed(held: dict[str, str], links: list[Link]) -> tuple[dict[str, str], list[str]]:
