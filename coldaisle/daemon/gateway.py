@@ -145,7 +145,7 @@ class Gateway:
             wait_s = min(wait_s, site.control.lease_s / 2)
         elif self._active and site.standby:
             # The last leader's leases are running out, so a dead agent cannot be waited for.
-            wait_s = min(wait_s, site.control.period_s + site.agents.timeout_s)
+            wait_s = min(wait_s, self._equipment.first_round_s)
         until_s = self._clock() + wait_s
         while count_unread(self._equipment.read(), since_s) > unread and self._clock() < until_s:
             await self._rest(self._clock() + 0.05)
