@@ -6,14 +6,22 @@ from typing import Annotated
 import typer
 
 from coldaisle.cli.run import JsonLogs
-from coldaisle.config.errors import InputError
+from coldaisle.config.errors import InputError, RunError
 
 SiteFile = Annotated[Path | None, typer.Option(help="The site file. Only its state_dir is used.")]
 StateDir = Annotated[Path | None, typer.Option(help="The state directory, instead of --config.")]
 
 
 def release(
-    config: SiteFile = None, state_dir: StateDir = None, json_logs: JsonLogs = False
+    config: SiteFile = None,
+    state_dir: StateDir = None,
+    unless_led: Annotated[
+        bool, typer.Option("--unless-led", help="Exit with 0, not 1, if another gateway leads.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Do not ask etcd. Stop every gateway of the hall first.")
+    ] = False,
+    json_logs: JsonLogs = False,
 ) -> None:
     """Hand back all that a stopped or crashed gateway still holds."""
     import asyncio
@@ -24,11 +32,14 @@ def release(
 
     configure_logging(json_logs)
     folder = find_state_dir(config, state_dir)
-    if has_state(folder):
-        asyncio.run(release_state(folder))
-        print(f"Nothing is held now, by the record in {folder}.")
-    else:
+    if not has_state(folder):
         print(f"Nothing to hand back: {folder} holds no record.")
+    elif (leader := asyncio.run(release_state(folder, force))) is None:
+        print(f"Nothing is held now, by the record in {folder}.")
+    elif unless_led:
+        print(f"Nothing was touched: {leader!r} leads.")
+    else:
+        raise RunError(f"nothing was touched, since {leader!r} leads: stop that gateway first")
 
 
 def find_state_dir(config: Path | None, state_dir: Path | None) -> Path:

@@ -9,6 +9,7 @@ from typing import Self
 from coldaisle.config.layout import Layout
 from coldaisle.config.site import Site
 from coldaisle.daemon.pods import probe_instances
+from coldaisle.drivers.agents.dialling import HANDSHAKE_S
 from coldaisle.drivers.agents.gateway import AgentSource, AgentWriter, probe_agents, release_agents
 from coldaisle.drivers.base import Clock, Source, Writer
 from coldaisle.drivers.dcgm import DcgmSource, probe_dcgm
@@ -54,6 +55,12 @@ class Equipment:
         self._writers: tuple[Writer, ...] = ()
         self._tasks: list[asyncio.Task[None]] = []
         self._closing: asyncio.Task[None] | None = None
+
+    @property
+    def first_round_s(self) -> float:
+        """How long everything that is well takes to be read once, over new connections."""
+        site, connecting_s = self._layout.site, HANDSHAKE_S * len(self._agents.links)
+        return max(site.control.period_s, connecting_s) + site.agents.timeout_s
 
     def take_over(self, old: Self) -> None:
         """Keeps the last metrics of every server and instance that has not changed."""

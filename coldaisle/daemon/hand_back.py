@@ -1,20 +1,78 @@
-"""Handing back with no gateway running. Nothing here imports the controller."""
+"""Handing back with no gateway running here. Nothing here imports the controller."""
 
+import asyncio
+import contextlib
+import math
+import time
 from pathlib import Path
 
 from coldaisle.config.errors import RunError
 from coldaisle.config.site import Site
+from coldaisle.daemon.election import Candidacy, name_of
 from coldaisle.daemon.equipment import release_all
+from coldaisle.daemon.replica import win_lead
 from coldaisle.daemon.state import State
+from coldaisle.drivers.etcd import EtcdError
+
+_LOOK_S = 0.2
+_PATIENCE_LEADS = 3
 
 
-async def release_state(folder: Path) -> None:
-    """Raises RunError if a gateway is running there, or if anything stays held."""
+async def release_state(folder: Path, force: bool = False) -> str | None:
+    """The name of another gateway that leads, if that is why nothing was touched.
+
+    Raises RunError if a gateway is running there, or if anything stays held.
+    """
     with State(folder) as state:
-        # The site supplies only the credentials for the agents; the record has all the rest.
+        # The site supplies only credentials and etcd's address; the record has all the rest.
         site = (state.site or Site()).model_copy(update={"state_dir": folder})
-        if left := await release_all(site, state.record):
-            raise RunError(not_handed_back(left))
+        if site.standby and not force:
+            return await release_in_turn(site, state)
+        await _release(site, state)
+        return None
+
+
+async def release_in_turn(site: Site, state: State) -> str | None:
+    """Joins the back of the queue, and hands back only as the leader. As for `release_state`."""
+    async with Candidacy(site) as candidacy:
+        watch = _Watch(candidacy)
+        if await win_lead(candidacy, state, watch.has_seen_enough):
+            await _release(site, state)
+        elif watch.living is None:
+            raise RunError(
+                "nothing was handed back, since another gateway may lead: "
+                f"{candidacy.fault or 'the lead could not be taken'}\n"
+                "With every gateway stopped, `coldaisle release --force` needs no etcd."
+            )
+        return watch.living
+
+
+async def _release(site: Site, state: State) -> None:
+    if left := await release_all(site, state.record):
+        raise RunError(not_handed_back(left))
+
+
+class _Watch:
+    """A dead leader's key lasts a while, so only one that renews it is taken to lead."""
+
+    def __init__(self, candidacy: Candidacy) -> None:
+        self.living: str | None = None
+        self._candidacy = candidacy
+        self._until_s = time.monotonic() + _PATIENCE_LEADS * candidacy.lead_s
+        self._ends_by_s: dict[int, float] = {}
+
+    async def has_seen_enough(self) -> bool:
+        if leader := self._candidacy.leader:
+            with contextlib.suppress(EtcdError):
+                asked_s = time.monotonic()
+                left_s = await asyncio.to_thread(self._candidacy.etcd.remaining_s, leader.lease)
+                ends_by_s = self._ends_by_s.get(leader.lease, math.inf)
+                if left_s > 0 and asked_s + left_s > ends_by_s:
+                    self.living = name_of(leader)
+                    return True
+                self._ends_by_s[leader.lease] = min(ends_by_s, time.monotonic() + left_s + 1)
+            await asyncio.sleep(_LOOK_S)
+        return time.monotonic() > self._until_s
 
 
 def not_handed_back(left: list[str]) -> str:

@@ -1,18 +1,23 @@
 """The gateway as a process: its signals, its sockets, and a hand-back however it ends."""
 
 import asyncio
-import contextlib
 import math
 import signal
+from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
 
 from coldaisle.calibration.model import Model
 from coldaisle.config.errors import RunError
 from coldaisle.config.load import load_site
+from coldaisle.config.site import Site
 from coldaisle.daemon.clock import steady_clock
+from coldaisle.daemon.election import Candidacy
 from coldaisle.daemon.extensions import EXTENSIONS
 from coldaisle.daemon.gateway import Gateway
 from coldaisle.daemon.hand_back import not_handed_back
+from coldaisle.daemon.replica import detach
+from coldaisle.daemon.standby import Standby
 from coldaisle.daemon.state import State
 from coldaisle.logs import describe
 from coldaisle.notify import notify
@@ -30,31 +35,89 @@ async def run_gateway(
     extensions: tuple[Extension, ...] = EXTENSIONS,
 ) -> None:
     site, clock = load_site(path), steady_clock()
-    async with contextlib.AsyncExitStack() as opened:
-        state = opened.enter_context(State(site.state_dir))
+    with State(site.state_dir) as state:
         board = Board(site, clock, active)
-        gateway = Gateway(path, site, state, clock, active, board, model, step_test)
+
+        def build(site: Site) -> Gateway:
+            nonlocal step_test
+            once, step_test = step_test, False
+            return Gateway(path, site, state, clock, active, board, model, once)
+
+        process = _Process(build)
+        # Whatever is wrong with the site shows now, before a port opens or a leader is relied on.
+        if active and site.standby:
+            standby = Standby(path, site, state, board)
+            process.on_reload, work = standby.reload, partial(process.take_turns, standby)
+        else:
+            if active:
+                detach(state)
+            work = partial(process.control, process.install(site))
         # The handlers stay in place, so that a second signal cannot cut a hand-back short.
-        stop, on = asyncio.Event(), asyncio.get_running_loop().add_signal_handler
-        on(signal.SIGTERM, stop.set)
-        on(signal.SIGINT, stop.set)
-        on(signal.SIGHUP, gateway.request_reload)
-        await opened.enter_async_context(serve(board, listen, extensions))
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, process.stop.set)
+        loop.add_signal_handler(signal.SIGINT, process.stop.set)
+        loop.add_signal_handler(signal.SIGHUP, process.reload)
+        async with serve(board, listen, extensions):
+            if math.isfinite(duration_s):
+                loop.call_later(duration_s, process.stop.set)
+            await work()
+    if process.problems:
+        raise RunError("\n".join(process.problems))
 
-        running, stopping = asyncio.create_task(gateway.run()), asyncio.create_task(stop.wait())
-        await asyncio.wait(
-            (running, stopping),
-            timeout=duration_s if math.isfinite(duration_s) else None,
-            return_when=asyncio.FIRST_COMPLETED,
-        )
-        notify("STOPPING=1")
-        running.cancel()
-        stopping.cancel()
-        (ending,) = await asyncio.gather(running, return_exceptions=True)
-        left = await gateway.close()
 
-    problems = [f"the gateway failed: {describe(ending)}"] if isinstance(ending, Exception) else []
-    if left:
-        problems.append(not_handed_back(left))
-    if problems:
-        raise RunError("\n".join(problems))
+class _Process:
+    def __init__(self, build: Callable[[Site], Gateway]) -> None:
+        self.stop = asyncio.Event()
+        self.problems: list[str] = []
+        self.on_reload: Callable[[], None] = lambda: None
+        self._build = build
+        self._gateway: Gateway | None = None
+
+    def install(self, site: Site) -> Gateway:
+        self._gateway = self._build(site)
+        return self._gateway
+
+    def reload(self) -> None:
+        self.on_reload()
+        if self._gateway:
+            self._gateway.request_reload()
+
+    async def take_turns(self, standby: Standby) -> None:
+        """Controls whenever it leads. Each term has a new Gateway, as after a restart."""
+        handed_back = False
+        while not self.stop.is_set():
+            async with Candidacy(standby.site) as candidacy:
+                if await standby.wait(candidacy, self.stop):
+                    gateway = self.install(standby.site)
+                    await self._run(gateway, standby.lead(candidacy))
+                    handed_back = self.stop.is_set() and candidacy.leads_alone
+                    await self._close(gateway, handed_back)
+        if not handed_back:
+            notify("STOPPING=1")
+            try:
+                await standby.leave()
+            except RunError as error:
+                self.problems.append(str(error))
+
+    async def control(self, gateway: Gateway) -> None:
+        await self._run(gateway)
+        await self._close(gateway, hand_back=True)
+
+    async def _run(self, gateway: Gateway, *ends: Coroutine[None, None, None]) -> None:
+        """Until the process must stop, or one of `ends` returns."""
+        running = asyncio.create_task(gateway.run())
+        tasks = [running, asyncio.create_task(self.stop.wait()), *map(asyncio.create_task, ends)]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        for ending in await asyncio.gather(*tasks, return_exceptions=True):
+            if isinstance(ending, Exception):
+                self.problems.append(f"the gateway failed: {describe(ending)}")
+                self.stop.set()
+        if self.stop.is_set():
+            notify("STOPPING=1")
+
+    async def _close(self, gateway: Gateway, hand_back: bool) -> None:
+        self._gateway = None
+        if left := await gateway.close(hand_back):
+            self.problems.append(not_handed_back(left))

@@ -8,6 +8,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
+HANDSHAKE_S = 0.005
+"""The gateway's part, with OpenSSL 3.0."""
 _AT_ONCE, _TURN_S = 8, 0.05
 _RETRIES_AT_ONCE = 32
 

@@ -1,0 +1,56 @@
+"""A real etcd of one member on loopback, and site files for gateways that share it."""
+
+import shutil
+import socket
+import subprocess
+
+from tests.support.needs import need_program
+from tests.support.processes import until
+from tests.support.site_files import edited
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as trial:
+        return trial.getsockname()[1]
+
+
+class EtcdServer:
+    """Use it with `with`. It can be stopped and started again, with or without its data."""
+
+    def __init__(self, folder, *flags, scheme="http"):
+        self._program, self._data, self._flags = need_program("etcd"), folder / "etcd", flags
+        self._log = folder / "etcd.log"
+        self.port = free_port()
+        self.url = f"{scheme}://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        command = [
+            *(self._program, "--data-dir", self._data, "--listen-peer-urls", "http://127.0.0.1:0"),
+            *("--listen-client-urls", self.url, "--advertise-client-urls", self.url),
+            *("--heartbeat-interval", 20, "--election-timeout", 100, *self._flags),
+        ]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(list(map(str, command)), stderr=log)
+        until(lambda: "serving" in self._log.read_text() or self.process.poll() is not None)
+        assert self.process.poll() is None, self._log.read_text()
+
+    def stop(self, lose_data=False):
+        self.process.kill()
+        self.process.wait()
+        if lose_data:
+            shutil.rmtree(self._data)
+
+
+def site_for(name, source, url, changes=()):
+    """A copy of a site file in a folder of its own, and so with its own state."""
+    folder = source.parent / name
+    folder.mkdir(exist_ok=True)
+    standby = {"standby": {"group": "hall", "etcd": [url], "name": name}}
+    return edited(source, folder, standby | dict(changes))
