@@ -20,7 +20,7 @@ from coldaisle.safety.trips import Tripped
 from coldaisle.safety.verdict import Verdict
 from coldaisle.safety.zones import GRACE_S, Stance, ZoneState, ZoneStatus, ZoneWatch, recent_peak
 
-_FLOW_BACK_S = 30.0
+_FLOW_BACK_S = 10.0
 """After a flow trip, GPUs go free once the flow has been back for this long."""
 _UNSEEN_FLOW_MARGIN_K = 20.0
 """A CDU that loses power goes silent too. Without a flow reading, heat is the only witness."""

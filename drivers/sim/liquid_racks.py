@@ -47,10 +47,12 @@ def on_coolant(site: Table, points: Points, http_port: int) -> Table:
             "flow_trip_l_min": round(_TRIP_FLOW * rated_l_min, 1),
             "dew_point_max_c": 24,
             "setpoint_min_c": 25,
-            "setpoint_max_c": 40,
+            # Warmer coolant or a slower pump leaves the plates too warm to outlast a changeover.
+            "setpoint_max_c": 32,
+            "pump_min_pct": 75,
             "safe_setpoint_c": 25,
-            "unattended_max_c": 40,
-            "unattended_pump_min_pct": 60,
+            "unattended_max_c": 32,
+            "unattended_pump_min_pct": 75,
             "dew_point": points.thermometer(rack % 2 == 0),
             "leaks": [leak],
         }

@@ -161,7 +161,7 @@ def test_low_flow_cuts_its_own_gpus_until_the_flow_has_been_back_a_while():
     assert rig.interlock.trips == ("zones.rack.flow",)
 
     set_flow(rig, 100, 0)
-    rig.run(28, **FLAT_OUT)
+    rig.run(10, **FLAT_OUT)
     assert caps(rig) == CUT
     rig.run(30, {PUMP: 60}, **FLAT_OUT)
     assert caps(rig) == FREE and rig.actuators.value[PUMP] == 100

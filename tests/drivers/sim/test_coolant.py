@@ -70,7 +70,7 @@ async def test_cdus_are_read_moved_and_handed_back_in_every_protocol(hall_for, t
     async with serve_modbus(live) as modbus, serve_bacnet(live) as bacnet, serve_http(live) as http:
         site = reference_site(264, "liquid", Ports(modbus, bacnet, http))
         assert [result for result in await probe_field(Layout(site)) if not result.ok] == []
-        wanted = np.array(on_cdus(live.hall, setpoint=30.5, pump=65))
+        wanted = np.array(on_cdus(live.hall, setpoint=30.5, pump=85))
         moved = np.isfinite(wanted)
         async with Rig(site, tmp_path / "record") as rig:
             await rig.drive(lambda: (live.hall.cooling.value == wanted)[moved].all(), wanted)
