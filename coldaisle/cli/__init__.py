@@ -20,6 +20,7 @@ from coldaisle.cli.init import init
 from coldaisle.cli.keeper import keeper
 from coldaisle.cli.limit import limit
 from coldaisle.cli.place import place
+from coldaisle.cli.plan import plan
 from coldaisle.cli.plant import plant
 from coldaisle.cli.release import release
 from coldaisle.cli.replay import replay
@@ -55,6 +56,7 @@ app.command()(release)
 app.command()(clear)
 app.command()(limit)
 app.command()(place)
+app.command()(plan)
 app.command()(export)
 app.command()(agent)
 app.command()(keeper)
