@@ -43,10 +43,9 @@ class Seating:
 
 def seat(log: Description, site: Site | None) -> Seating:
     notes: list[str] = []
-    stated = set(site.model_dump(exclude_defaults=True)) - {"name", "state_dir"} if site else None
-    given = stated not in (None, {"economics"})
+    given = site is not None and bool(site.servers or site.units)
     if site is None or not given:
-        # A file with nothing but prices leaves the rest to the log.
+        # An empty site carries only the prices that flags gave.
         site = _inferred(log, notes).model_copy(update={"economics": (site or Site()).economics})
     full = Layout(site)
     fed = _feeds(log.series, full, given)
