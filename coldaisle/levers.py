@@ -41,12 +41,17 @@ def _cooling(layout: Layout) -> Iterator[str]:
             "and a unit with a writable setpoint."
         )
         return
-    for lever, what in (("setpoint", "air temperature"), ("fan", "airflow")):
-        actuators = [a for a in layout.actuators if a.lever == lever]
+    loops = int(layout.zone_is_liquid.sum())
+    for lever, what, zones in (
+        ("setpoint", "supply temperature" if loops else "air temperature", len(layout.zones)),
+        ("fan", "airflow", len(layout.zones) - loops),
+        ("pump", "coolant flow", loops),
+    ):
+        actuators = [a for a in layout.actuators if a.name == lever]
         reached = {zone for actuator in actuators for zone in actuator.zones}
-        if lacking := len(layout.zones) - len(reached):
+        if lacking := zones - len(reached):
             yield (
-                f"No writable {lever} in {_some(lacking, len(layout.zones), 'zones')}, so the "
+                f"No writable {lever} in {_some(lacking, zones, 'zones')}, so the "
                 f"{what} stays as it is: give a unit a {lever} point."
             )
         if off := sum(not actuator.enabled for actuator in actuators):

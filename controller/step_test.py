@@ -15,7 +15,7 @@ from coldaisle.config.wiring import Role
 from coldaisle.models.commands import Event, Proposal, Why
 from coldaisle.models.snapshot import Holder, Snapshot
 from coldaisle.models.throttle import ThermalEstimate
-from coldaisle.models.zone_air import hottest_inlet_c
+from coldaisle.models.zone_air import hottest_inlet_c, supply_floor_c
 
 _STEP_K = 2.0
 _STEPS = (1.0, 0.0, 1.0, 0.0)
@@ -157,9 +157,9 @@ class StepTest:
         actuators = [layout.actuators[i] for i in stage.setpoints.tolist()]
         if not actuators:
             return 0.0
-        index, zone = layout.sensors_with(Role.DEW_POINT)
-        margin_k = np.array([z.dew_point_margin_k for z in layout.site.zones.values()])[zone]
-        dry_c = (snapshot.sensors.value[index] + margin_k)[np.isin(zone, stage.zones)]
+        zone = layout.sensors_with(Role.DEW_POINT)[1]
+        floored = np.isin(stage.zones, zone) | layout.zone_is_liquid[stage.zones]
+        dry_c = supply_floor_c(layout, snapshot)[stage.zones[floored]]
         coldest_c = np.maximum([a.low for a in actuators], dry_c.max(initial=-np.inf))
         if (base_c - _STEP_K >= coldest_c).all():
             return -_STEP_K
@@ -175,7 +175,7 @@ class StepTest:
         least_k = layout.site.control.thermal_margin_k + _GPU_SPARE_K * starting
         if not (thermal.headroom_k[stage.warmed] >= least_k).all():
             return f"a GPU is within {least_k:g} K of its throttle point, or is unread"
-        sensed = stage.zones[np.isin(stage.zones, layout.sensors_with(Role.INLET)[1])]
+        sensed = stage.zones[np.isin(stage.zones, layout.inlet_sensors[1])]
         over_k = (hottest_inlet_c(layout, snapshot) - self._aim_c)[sensed]
         if not (over_k <= (0 if starting else _INLET_SPARE_K)).all():
             return "an inlet is above its aim, or is unread"

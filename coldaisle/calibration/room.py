@@ -111,6 +111,8 @@ class Rooms:
     def fits(self) -> Iterator[Fit]:
         table = self.rows.table()
         for z, (name, zone) in enumerate(self._layout.site.zones.items()):
+            if zone.medium == "liquid":  # A loop's figures are learned only while running.
+                continue
             trend, model = _Trend(*table[:, :, z]), zone.model
             room = Room(*(getattr(self._room, field.name)[z] for field in fields(Room)))
             yield _supply(name, model, trend, bool(self._tracker.on_return[z]))

@@ -25,6 +25,8 @@ def overlay(site: Site, model: Model | None) -> Site:
         owners, tables = getattr(site, kind), getattr(model, kind)
         update[kind], unused = dict(owners), dict.fromkeys(tables)
         for name, owner in owners.items():
+            if kind == "zones" and owner.medium == "liquid":  # The file's figures are air's.
+                continue
             alike = _like_sized(site, model, name) if kind == "gpu_types" else ()
             unknown = not name and name in model.card_w  # two cards of no name may differ
             names = (*alike, EVERY) if unknown else (name, *alike, EVERY)

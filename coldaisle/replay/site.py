@@ -185,6 +185,7 @@ def _cut_down(full: Layout, gpus: Sequence[Gpu], fed: dict[str, int], notes: lis
                 "names": server.name,
                 "gpus": count,
                 "zone": server.group.zone if server.group.zone in zones else None,
+                "loop": server.group.loop if server.group.loop in zones else None,
                 "metrics": server.group.metrics if count == server.group.gpus else (),
             }
         )

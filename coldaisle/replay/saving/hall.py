@@ -44,13 +44,13 @@ class Hall:
         self._on_return = group_max(on_return, layout.unit_zone, count) > 0
         self._supply_c = fill(air.supply_c, RATED_SUPPLY_C)
         self._outside_c = fill(air.outside_c, RATED_OUTSIDE_C)
-        servers_w = group_sum(layout.server_rest_w, layout.server_zone, count)
+        servers_w = layout.heat_by_zone(layout.server_rest_w)
         # Where a budget's meter shows the rest of the servers, it corrects the site file.
         listed_w = layout.sum_by_server(now.gpus.power_w) + layout.server_rest_w
         extra_w = meters.it_w(now.sensors.value) - group_sum(listed_w, meters.server_zone, count)
         servers_w = np.maximum(servers_w + fill(extra_w, 0.0), 0)
         self._rest_w = np.where(meters.has_servers, servers_w, fill(air.measured_heat_w, 0.0))
-        self._heat_w = self._rest_w + group_sum(gpu_w, layout.gpu_zone, count)
+        self._heat_w = self._rest_w + layout.heat_by_zone(layout.sum_by_server(gpu_w))
         model_w = self._room.cooling_power_w(self._heat_w, self._supply_c, self._outside_c, air.fan)
         metered_w = meters.cooling_w(now.sensors.value, self._heat_w)
         self._scale = fill(metered_w / np.maximum(model_w, 1), 1.0)
@@ -64,7 +64,7 @@ class Hall:
             return Settings(air.setpoint_c, air.fan)
         zones = layout.site.zones.values()
         setpoint_c = plan.setpoint_c[:, -1] + _SETPOINT_SD_K * normal("setpoint")
-        heat_w = self._rest_w + sum_by(gpu_w, layout.gpu_zone, len(zones))
+        heat_w = self._rest_w + self._by_zone(gpu_w)
         fan = plan.fan[:, -1] * heat_w / np.maximum(self._heat_w, 1) + _FAN_SD * normal("fan")
         slowest = np.array([zone.fan_min_pct / 100 for zone in zones])
         return Settings(
@@ -75,7 +75,7 @@ class Hall:
     def power_w(self, gpu_w: Floats, settings: Settings) -> Floats:
         """Job power (GPUs and cooling), then total power."""
         layout, room, air = self._layout, self._room, self._air
-        zone_w = sum_by(gpu_w, layout.gpu_zone, len(layout.zones))
+        zone_w = self._by_zone(gpu_w)
         fan = fill(settings.fan, air.fan)
         coil_k = room.coil_drop_k(zone_w + self._rest_w, fan)
         shift_k = fill(settings.setpoint_c - air.setpoint_c, 0.0)
@@ -88,11 +88,18 @@ class Hall:
         cooling_w = room.cooling_power_w(heat_w, self._supply_c + shift_k, self._outside_c, fan)
         cooling_w = (self._scale * cooling_w).sum(axis=1)
 
-        outside_gpu_w = gpu_w[:, layout.gpu_zone < 0].sum(axis=1)
-        outside_w = outside_gpu_w + layout.server_rest_w[layout.server_zone < 0].sum()
+        unzoned = (layout.server_zone < 0) * (1 - layout.server_liquid_share)
+        outside_gpu_w = gpu_w @ unzoned[layout.gpu_server]
+        outside_w = outside_gpu_w + layout.server_rest_w @ unzoned
         cooling_w += outside_w / (ZoneModel().cop * np.exp(_LOG_COP_SD * normal("cop")[:, 0]))
         job_w = (zone_w * growth).sum(axis=1) + outside_gpu_w + cooling_w
         return np.array((job_w, heat_w.sum(axis=1) + outside_w + cooling_w))
+
+    def _by_zone(self, gpu_w: Floats) -> Floats:
+        layout, count = self._layout, len(self._layout.zones)
+        liquid_w = gpu_w * layout.server_liquid_share[layout.gpu_server]
+        air_w = sum_by(gpu_w - liquid_w, layout.gpu_air_zone, count)
+        return air_w + sum_by(liquid_w, layout.gpu_zone, count)
 
 
 def _moves(planned: Floats, now: Floats, least: float) -> Bools:
