@@ -1,49 +1,51 @@
-"""Loops over GPUs that numba compiles, for the few cores where array passes cost too much.
+"""Loops that numba compiles, for the few cores of the step where array passes cost too much.
 
 A kernel is compiled, or loaded from numba's cache, as its module is imported, and never again.
 So no step can wait for the compiler. In a kernel, `min` and `max` keep a NaN that comes first.
+
+numba takes a second and 130 MB to load, so only a module with a kernel loads it.
 """
 
 import inspect
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, cast
 
-import numba
 import numpy as np
-from numba.extending import overload, register_jitable
+from numpy.typing import DTypeLike
 
 from coldaisle.config.arrays import Bools, Floats, Ints
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # As in NumPy, dividing by zero gives inf or NaN.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_to_inline: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
-def _input(item: Any, dimensions: int) -> Any:
-    """In any memory order, and a kernel that writes to it does not compile."""
-    return numba.types.Array(item, dimensions, "A", readonly=True)
+@dataclass(frozen=True)
+class Shape:
+    """An array parameter of a kernel, to put in `Annotated`."""
+
+    dimensions: int
+    dtype: DTypeLike = np.float64
+    packed: bool = False
+    """In C order with no gaps, so that a loop along the last axis can use vector instructions."""
+    writable: bool = False
 
 
-Rows = Annotated[Floats, _input(numba.float64, 2)]
-BoolRows = Annotated[Bools, _input(numba.boolean, 2)]
-Matrices = Annotated[Floats, _input(numba.float64, 3)]
-_TYPES = {
-    float: numba.float64,
-    int: numba.int64,
-    Floats: _input(numba.float64, 1),
-    Bools: _input(numba.boolean, 1),
-    Ints: _input(numba.int64, 1),
-}
-
-
-def records(dtype: np.dtype[Any]) -> Any:
-    """What to put in `Annotated` for an array of records, which a kernel may fill."""
-    return numba.from_dtype(dtype)[::1]
+Rows = Annotated[Floats, Shape(2)]
+BoolRows = Annotated[Bools, Shape(2, np.bool_)]
+Matrices = Annotated[Floats, Shape(3)]
+_VECTORS = {Floats: Shape(1), Bools: Shape(1, np.bool_), Ints: Shape(1, np.int64)}
 
 
 def compiled(function: _Function, signature: tuple[Any, ...] | None = None) -> _Function:
     """With no signature, it is compiled when it is first called."""
+    import numba
+
+    while _to_inline:
+        _inline(*_to_inline.popitem())
     try:
         return cast(_Function, numba.njit(signature, cache=True, **_OPTIONS)(function))
     except RuntimeError:  # A read-only install with no writable home has nowhere to cache.
@@ -52,27 +54,41 @@ def compiled(function: _Function, signature: tuple[Any, ...] | None = None) -> _
 
 def kernel(function: _Function) -> _Function:
     """Compiles it now, for the types that its parameters are annotated with."""
-    hints = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    parameters = inspect.signature(function).parameters.values()
     # numba's cache goes by name and by the kernel's own file. An upgrade may change only another.
     function.__qualname__ += f"_{zlib.crc32(repr(list(_parts(function))).encode()):08x}"
-    return compiled(function, tuple(_TYPES.get(hint) or hint.__metadata__[0] for hint in hints))
+    return compiled(function, tuple(_type_of(parameter.annotation) for parameter in parameters))
 
 
 def inlined(function: _Function) -> _Function:
     """Lets kernels call a plain function, which Python can still call with arrays."""
-    return cast(_Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+    return inlined_as(function)(function)
 
 
 def inlined_as(scalar: Callable[..., Any]) -> Callable[[_Function], _Function]:
     """The same for a function that numba cannot read: kernels call `scalar` in its place."""
 
-    def register(function: _Function) -> _Function:
-        overload(function, jit_options=_OPTIONS, strict=False)(lambda *_: scalar)
+    def note(function: _Function) -> _Function:
+        _to_inline[function] = scalar
         return function
 
-    return register
+    return note
 
 
+def _inline(function: Callable[..., Any], scalar: Callable[..., Any]) -> None:
+    from numba.extending import overload
+
+    overload(function, {"forceinline": True, **_OPTIONS}, strict=False)(lambda *_: scalar)
+
+
+def _type_of(hint: Any) -> Any:
+    import numba
+
+    if hint is float:
+        return numba.float64
+    shape = _VECTORS.get(hint) or hint.__metadata__[0]
+    item, order = numba.from_dtype(np.dtype(shape.dtype)), "C" if shape.packed else "A"
+    return numba.types.Array(item, shape.dimensions, order, readonly=not shape.writable)
 def _parts(function: Any) -> Iterator[object]:
     """The code and the constants that go into it, through every function that it calls."""
     code, names = function.__code__, function.__globals__

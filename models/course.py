@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coldaisle.config.arrays import Floats
-from coldaisle.config.compiled import Rows, inlined, kernel, records
+from coldaisle.config.compiled import Rows, Shape, inlined, kernel
 from coldaisle.models import thermal
 from coldaisle.models.heat_filter import (
     AIR,
@@ -47,7 +47,7 @@ _FIELDS = (
     "slow_k_per_w",  # The sink's and the soak's together.
 )
 _RECORD = np.dtype([("mean", "f8", (SIZE,)), *((name, "f8") for name in _FIELDS)], align=True)
-Courses = Annotated[NDArray[Any], records(_RECORD)]
+Courses = Annotated[NDArray[Any], Shape(1, _RECORD, packed=True, writable=True)]
 Course = Any
 
 

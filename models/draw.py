@@ -1,12 +1,14 @@
 """What each GPU has drawn of late, and what the same work would draw at top clock."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.config.arrays import Floats, fill, smooth
+from coldaisle.config.arrays import Bools, Floats, fill
+from coldaisle.config.compiled import Rows, kernel
 from coldaisle.config.layout import Layout
-from coldaisle.models.power import PowerCurve
+from coldaisle.models.power import PowerCurve, draw_share
 from coldaisle.models.snapshot import GpuReadings
 
 _TAU_S = 30.0
@@ -34,15 +36,41 @@ class Draw:
 
     @property
     def at_top_clock_w(self) -> Floats:
-        return np.fmin(fill(self.state.watts[1], np.inf), self._layout.gpu_max_w)
+        return np.fmin(self.state.watts[1], self._layout.gpu_max_w)
 
     def update(self, time_s: float, gpus: GpuReadings, curve: PowerCurve) -> None:
+        layout, keep = self._layout, math.exp((self.state.time_s - time_s) / _TAU_S)
+        read = gpus.power_w, gpus.clock_mhz / layout.gpu_max_mhz, gpus.enforced_cap_w
+        shape = curve.knee_clock, curve.knee_power, curve.boost_share
+        kinds = self._busy_w, layout.gpu_max_w, self._opaque
+        self.state = DrawState(time_s, _follow(self.state.watts, keep, *read, *shape, *kinds))
+
+
+@kernel
+def _follow(
+    old_w: Rows,
+    keep: float,
+    power_w: Floats,
+    clock: Floats,
+    cap_w: Floats,
+    knee_clock: Floats,
+    knee_power: Floats,
+    boost_share: Floats,
+    busy_w: Floats,
+    max_w: Floats,
+    opaque: Bools,
+) -> Floats:
+    watts = np.empty(old_w.shape)
+    for n, drawn_w in enumerate(power_w):
         # An idle GPU parks its clock, which says nothing of what work would draw.
-        clock = np.where(gpus.power_w > self._busy_w, gpus.clock_mhz / self._layout.gpu_max_mhz, 1)
-        top_w = np.maximum(gpus.power_w / curve.share(np.fmin(clock, 1)), 1)
-        keep = np.exp((self.state.time_s - time_s) / _TAU_S)
-        watts = smooth(self.state.watts, np.array((gpus.power_w, top_w)), keep)
+        working = max(min(1.0, clock[n]), knee_clock[n]) if drawn_w > busy_w[n] else 1.0
+        top_w = max(
+            drawn_w / draw_share(working, knee_clock[n], knee_power[n], boost_share[n]), 1.0
+        )
+        for row, new_w in enumerate((drawn_w, top_w)):
+            blended_w = new_w + (old_w[row, n] - new_w) * keep
+            watts[row, n] = np.fmax(old_w[row, n], new_w) if math.isnan(blended_w) else blended_w
         # Opaque work that sits at its cap may want any amount more.
-        pinned = self._opaque & (gpus.power_w >= _AT_CAP * gpus.enforced_cap_w)
-        watts[1, pinned] = self._layout.gpu_max_w[pinned]
-        self.state = DrawState(time_s, watts)
+        if opaque[n] and drawn_w >= _AT_CAP * cap_w[n]:
+            watts[1, n] = max_w[n]
+    return watts

@@ -7,11 +7,13 @@ every array. The priors and the noise levels were fitted once, to five recorded 
 
 import math
 from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coldaisle.config.arrays import Bools, Floats
-from coldaisle.config.compiled import Matrices, Rows, inlined, kernel
+from coldaisle.config.compiled import Rows, Shape, inlined, kernel
 from coldaisle.config.layout import Layout
 from coldaisle.models import thermal
 
@@ -32,6 +34,12 @@ _FIRST_NOISE_K2, _LEAST_NOISE_K2 = 0.9, 0.04
 _NOISE_READINGS = 120
 _BIAS_WEIGHT = 0.15
 _OUTLIER_SD2 = 27.0
+
+# Each GPU's numbers lie together in memory. `cross` is room for a row of working.
+_STATE = np.dtype(
+    [("mean", "f8", SIZE), ("covariance", "f8", (SIZE, SIZE)), ("cross", "f8", SIZE)], align=True
+)
+_States = Annotated[NDArray[Any], Shape(1, _STATE, packed=True, writable=True)]
 
 
 @dataclass(frozen=True)
@@ -106,10 +114,10 @@ class HeatFilter:
         before = old.power_w, old.soak_w, old.jitter_w2, old.noise_k2, old.bias
         bounds = self._prior_variance, self._lowest, self._highest
         gpus = self.max_w, self.soak_tau_s, self._fast_k_per_w
-        mean, covariance, rest = _step(
-            old.mean, old.covariance, *before, fresh, dt, temp_c, power_w, air_k, *gpus, *bounds
-        )
-        return Belief(old.time_s + dt, mean, covariance.transpose(1, 2, 0), *rest)
+        new = np.empty(len(dt), _STATE)
+        new["mean"], new["covariance"] = old.mean.T, old.covariance.transpose(2, 0, 1)
+        rest = _step(new, *before, fresh, dt, temp_c, power_w, air_k, *gpus, *bounds)
+        return Belief(old.time_s + dt, new["mean"].T, new["covariance"].transpose(1, 2, 0), *rest)
 
 
 @inlined
@@ -183,8 +191,7 @@ def _correct_sink(x: Floats, cov: Floats, cross: Floats, error_k: float, weight:
 
 @kernel
 def _step(
-    old_mean: Rows,
-    old_covariance: Matrices,
+    states: _States,
     old_power_w: Floats,
     old_soak_w: Floats,
     old_jitter_w2: Floats,
@@ -201,18 +208,12 @@ def _step(
     prior_variance: Rows,
     lowest: Rows,
     highest: Rows,
-) -> tuple[Floats, Floats, Floats]:
-    """The mean, the covariance with each GPU's together in memory, and the rest of a `Belief`."""
-    count = len(fresh)
-    mean, covariance = np.empty((SIZE, count)), np.empty((count, SIZE, SIZE))
-    rest, x, cross = np.empty((6, count)), np.empty(SIZE), np.empty(SIZE)
-    cov = np.empty((SIZE, SIZE))
-    for n in range(count):
+) -> Floats:
+    """Moves `states` on in place, and gives the rest of the new belief."""
+    rest = np.empty((6, len(states)))
+    for n in range(len(states)):
+        x, cov, cross = states[n].mean, states[n].covariance, states[n].cross
         dt, drift = dts[n], _PARAMETER_DRIFT_PER_S * min(dts[n], _LONGEST_DRIFT_S)
-        for i in range(SIZE):
-            x[i] = old_mean[i, n]
-            for j in range(SIZE):
-                cov[i, j] = old_covariance[i, j, n]
         x[AIR] += air_k[n]
         last_w = power = old_power_w[n]
         soak, jitter, noise, bias = old_soak_w[n], old_jitter_w2[n], old_noise_k2[n], old_bias[n]
@@ -253,15 +254,13 @@ def _step(
                     _correct_sink(x, cov, cross, error, weight)
 
         for i in range(SIZE):
-            mean[i, n] = min(max(x[i], lowest[i, n]), highest[i, n])
-            for j in range(SIZE):
-                covariance[n, i, j] = cov[i, j]
+            x[i] = min(max(x[i], lowest[i, n]), highest[i, n])
         for i, value in enumerate((power, soak, jitter, noise, bias, error)):
             rest[i, n] = value
-    return mean, covariance, rest
+    return rest
 
 
 def _all_rows(parameters: Floats, otherwise: float) -> Floats:
-    rows = np.full((SIZE, parameters.shape[1]), otherwise)
+    rows = np.full((SIZE, parameters.shape[1]), otherwise, order="F")
     rows[PARAMETERS] = parameters
     return rows

@@ -6,11 +6,24 @@ from typing import Any, Self
 import numpy as np
 
 from coldaisle.config.arrays import Floats, Ints
+from coldaisle.config.compiled import inlined
 from coldaisle.config.layout import Layout
 
-_BOOST_EXPONENT = 8
 # The batch over which decode closes 63% of its gap to full power.
 _SATURATING_BATCH = 55.0
+
+
+@inlined
+def draw_share(clock: Any, knee_clock: Any, knee_power: Any, boost_share: Any) -> Any:
+    """The draw at `clock`, from the knee up, as a share of the draw at top clock.
+
+    x = (f - f_knee) / (1 - f_knee)
+    P / P_top = p_knee + (1 - p_knee) ((1 - boost) x + boost x⁸)
+    """
+    x = (clock - knee_clock) / (1 - knee_clock)
+    # NumPy squares twenty times as fast as it takes any other power.
+    rise = (1 - boost_share) * x + boost_share * ((x**2) ** 2) ** 2
+    return knee_power + (1 - knee_power) * rise
 
 
 @dataclass(frozen=True)
@@ -34,14 +47,7 @@ class PowerCurve:
         return PowerCurve(self.knee_clock[index], self.knee_power[index], self.boost_share[index])
 
     def share_above_knee(self, clock: Any) -> Any:
-        """The draw at `clock`, as a share of the draw at top clock.
-
-        x = (f - f_knee) / (1 - f_knee)
-        P / P_top = p_knee + (1 - p_knee) ((1 - boost) x + boost x⁸)
-        """
-        x = (clock - self.knee_clock) / (1 - self.knee_clock)
-        rise = (1 - self.boost_share) * x + self.boost_share * x**_BOOST_EXPONENT
-        return self.knee_power + (1 - self.knee_power) * rise
+        return draw_share(clock, self.knee_clock, self.knee_power, self.boost_share)
 
     def share(self, clock: Floats) -> Floats:
         """The same at any clock: under the knee, slower saves nothing."""
@@ -50,13 +56,14 @@ class PowerCurve:
 
     def clock_for(self, share: Floats) -> Floats:
         """The fastest clock, from the knee up, that draws no more than `share`."""
-        rise = np.clip((share - self.knee_power) / (1 - self.knee_power), 0, 1)
+        rise = np.minimum(np.maximum((share - self.knee_power) / (1 - self.knee_power), 0), 1)
         linear, boost = 1 - self.boost_share, self.boost_share
         # Newton's method on a convex curve, from above, closes in within a few steps.
         x = np.minimum(rise / np.maximum(linear, 1e-6), 1)
         for _ in range(3):
-            high = boost * x ** (_BOOST_EXPONENT - 1)
-            x = x - (x * (linear + high) - rise) / (linear + _BOOST_EXPONENT * high + 1e-9)
+            cube = x * x * x
+            high = boost * cube * cube * x
+            x = x - (x * (linear + high) - rise) / (linear + 8 * high + 1e-9)
         clock: Floats = self.knee_clock + (1 - self.knee_clock) * x
         return clock
 

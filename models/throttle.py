@@ -152,21 +152,15 @@ class ThermalEstimate:
 
     def steady_headroom_k(self, power_w: float | Floats) -> Floats:
         """Where the headroom settles at this power. Each K of warmer air takes 1 K from it."""
-        settled_k = self.base_headroom_k - self.course["sink_gap_k"] - self.course["soak_gap_k"]
-        headroom_k: Floats = settled_k - self.steady_k_per_w(power_w) * (power_w - self.power_w)
-        return headroom_k
+        return self._steady(power_w)[0]
 
     def steady_k_per_w(self, power_w: float | Floats) -> Floats:
         """How much steady headroom a watt takes, between the recent power and this. Positive."""
-        to_full, bend, max_w = self._steady
-        slope: Floats = np.maximum(to_full + bend * np.maximum(1 - power_w / max_w, 0), to_full / 2)
-        return slope
+        return self._steady(power_w)[1]
 
-    @cached_property
-    def _steady(self) -> tuple[Floats, Floats, Floats]:
-        course, x = self.course, self.course["mean"].T
-        to_full = course["fast_k_per_w"] + course["slow_k_per_w"] + self.limit_k_per_w
-        return to_full, x[FAST_B] + x[SINK_B], course["max_w"]
+    def _steady(self, power_w: float | Floats) -> tuple[Floats, Floats]:
+        each_w = np.zeros(len(self.course)) + power_w
+        return _steady(self.course, self.base_headroom_k, self.limit_k_per_w, each_w)
 
     @cached_property
     def _quantiles_s(self) -> tuple[Floats, ...]:
@@ -177,6 +171,21 @@ class ThermalEstimate:
     def _field(self, name: str) -> Floats:
         """A copy, so that whoever keeps it does not keep the whole course."""
         return self.course[name].copy()
+
+
+@kernel
+def _steady(
+    course: Courses, headroom_k: Floats, limit_k_per_w: Floats, power_w: Floats
+) -> tuple[Floats, Floats]:
+    steady_k, k_per_w = np.empty(len(course)), np.empty(len(course))
+    for n in range(len(course)):
+        gpu = course[n]
+        to_full = gpu.fast_k_per_w + gpu.slow_k_per_w + limit_k_per_w[n]
+        bend = (gpu.mean[FAST_B] + gpu.mean[SINK_B]) * max(1 - power_w[n] / gpu.max_w, 0.0)
+        k_per_w[n] = max(to_full + bend, to_full / 2)
+        settled_k = headroom_k[n] - gpu.sink_gap_k - gpu.soak_gap_k
+        steady_k[n] = settled_k - k_per_w[n] * (power_w[n] - gpu.base_w)
+    return steady_k, k_per_w
 
 
 @kernel

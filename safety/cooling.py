@@ -305,6 +305,8 @@ class Cooling:
 
     def _starved(self, retreats: tuple[Retreat, ...]) -> set[int]:
         """The units that only their own watchdog can still bring to safety."""
+        if retreats.count(_NO_RETREAT) == len(retreats):
+            return set()
         pairs = zip(self._levers, retreats, strict=True)
         return {lever.actuator.unit for lever, retreat in pairs if retreat.has_failed}
 

@@ -65,12 +65,12 @@ def judge(
     """Where the result is GOOD, `good` is the value to use: this one, or one that bridges a gap."""
     sampled_s = now_s - age_s
     move = values - before.good
-    allowed = rules.jump + rules.rate_per_s * np.abs(sampled_s - before.good_s)
     wild = (values < rules.low) | (values > rules.high)
-    jumps = np.abs(move) > allowed
     present = ~np.isnan(values[0])
     recent = np.abs(age_s) <= rules.stale_after_s  # A sample from the future is no better.
-    if (present & recent).all() and not (quality.any() or (wild | jumps).any()):
+    if (present & recent).all() and not (
+        quality.any() or (wild | (np.abs(move) > rules.jump)).any()
+    ):
         return History(values, sampled_s, missing(len(age_s)), quality.copy())
 
     quality = np.where((quality == _GOOD) & ~present, _MISSING, quality)
@@ -78,7 +78,8 @@ def judge(
     quality[(quality == _GOOD) & wild.any(0)] = Quality.IMPLAUSIBLE
     sound = quality == _GOOD
 
-    jumped = sound & jumps.any(0)
+    allowed = rules.jump + rules.rate_per_s * np.abs(sampled_s - before.good_s)
+    jumped = sound & (np.abs(move) > allowed).any(0)
     jumped_s = np.where(jumped, np.fmin(before.jumped_s, sampled_s), before.jumped_s)
     wait_s = np.where((move * rules.hotter > allowed).any(0), _CONFIRM_HOT_S, _CONFIRM_COLD_S)
     doubted = jumped & (sampled_s - jumped_s < wait_s)

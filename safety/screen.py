@@ -102,7 +102,7 @@ class ScreenState:
 class Screen:
     def __init__(self, layout: Layout) -> None:
         self._limits = layout.site.screening
-        self._max_w = layout.gpu_max_w
+        self._swing_w = _POWER_SWING * layout.gpu_max_w
         self._gpu_rules = _gpu_rules(layout)
 
         sensors = layout.sensors
@@ -171,7 +171,10 @@ class Screen:
     def _gpus(self, gpus: GpuReadings, now_s: float) -> tuple[GpuReadings, GpuMemory]:
         memory = self.state.gpus
         before, uuid = memory.history, memory.uuid
-        if gpus.uuid.tobytes() != uuid.tobytes():
+        # Drivers reuse the array while nothing changes, which then saves comparing it.
+        if gpus.uuid is not uuid and gpus.uuid.tobytes() == uuid.tobytes():
+            uuid = gpus.uuid
+        elif gpus.uuid is not uuid:
             arrived = (gpus.uuid != uuid) & (gpus.uuid != "")
             before, uuid = before.forget(arrived), np.where(arrived, gpus.uuid, uuid)
 
@@ -185,7 +188,7 @@ class Screen:
         power_w, sampled_s = history.good[_POWER], history.good_s
         moved_s = np.where(moved[_TEMP] | moved[_POWER], sampled_s, memory.moved_s)
         anchor_w = np.where(moved[_TEMP], power_w, memory.anchor_w)
-        swung = np.abs(power_w - anchor_w) > _POWER_SWING * self._max_w
+        swung = np.abs(power_w - anchor_w) > self._swing_w
         unanswered_s = np.fmin(memory.unanswered_s, np.where(swung, sampled_s, np.nan))
         unanswered_s[moved[_TEMP]] = np.nan
         frozen = sampled_s - np.fmin(moved_s, unanswered_s) > self._limits.gpu_frozen_after_s
@@ -283,7 +286,9 @@ def _gpu_rules(layout: Layout) -> Rules:
         "throttling": (0.0, 1.0, _INF, 1),
     }
     low, high, jump, hotter = (
-        np.array([np.broadcast_to(rows[name][i], layout.gpu_count) for name in _GPU_FIELDS], float)
+        np.array(np.broadcast_arrays(*(rows[name][i] for name in _GPU_FIELDS)), float).reshape(
+            len(rows), -1
+        )
         for i in range(4)
     )
     stale_after_s = layout.site.screening.gpu_stale_after_s
