@@ -1,0 +1,55 @@
+"""A ranking as text for a terminal. It works from the JSON alone."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from coldaisle.web.text import as_lines
+
+_LOADS = {
+    "given": "as given",
+    "history": "from the tenant's history",
+    "full power": "assumed, since the tenant has no history",
+}
+_NAMES_SHOWN = 8
+
+
+def ranking_text(answer: dict[str, Any], top: int) -> str:
+    return as_lines(_lines(answer, top))
+
+
+def _lines(answer: dict[str, Any], top: int) -> Iterator[str]:
+    source = _LOADS[answer["load_from"]]
+    if answer["chosen"]:
+        yield f"Place it on {', '.join(answer['chosen'])}."
+    if not answer["live"]:
+        yield "From the site file alone, with no readings: every server but --busy counts as free."
+    yield f"Its load peaks at {answer['peak_load']:.0%} of full power, {source}."
+    if ranked := answer["ranked"]:
+        rows = [("server", "budget", "zone", "row peak", "airflow", "GPU margin")]
+        rows += (
+            (
+                *(row[key] or "-" for key in ("server", "budget", "zone")),
+                _figure(row["row_peak_kw"], "{:.1f} kW"),
+                _figure(row["airflow_share"], "{:.0%}"),
+                _figure(row["gpu_margin_k"], "{:.0f} K"),
+            )
+            for row in ranked[:top]
+        )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        yield ""
+        yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        if len(ranked) > top:
+            yield f"and {len(ranked) - top} more"
+    by_reason = defaultdict(list)
+    for server, reason in answer["refused"].items():
+        by_reason[reason].append(server)
+    if by_reason:
+        yield from ("", "Refused:")
+    for reason, servers in by_reason.items():
+        more = f" and {len(servers) - _NAMES_SHOWN} more" * (len(servers) > _NAMES_SHOWN)
+        yield f"  {', '.join(servers[:_NAMES_SHOWN])}{more}: {reason}"
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "-" if value is None else form.format(value)
