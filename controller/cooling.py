@@ -84,11 +84,7 @@ class CoolingMoves:
         if plan is None:
             return np.full(len(value), np.nan), ("waiting for the first plan",) * len(value)
 
-        k = plan.step_at(time_s)
-        planned = np.where(
-            self._is_fan, 100 * plan.fan[self._zone, k], plan.setpoint_c[self._zone, k]
-        )
-        wanted, now = -self._cooler * planned / self._step, -self._cooler * value / self._step
+        wanted, now = self._wanted(plan, plan.step_at(time_s)), -self._cooler * value / self._step
         # Round toward more cooling, with a dead band so that a plan on an edge does not chatter.
         rested = self._wait_s(snapshot) <= 0
         at_bound = (wanted + _SLIVER) * self._step >= self._warmest_allowed(snapshot)
@@ -101,13 +97,16 @@ class CoolingMoves:
         due_s = self.state.moved_s + _GENTLE_REST * stride * self._step / self._slew
         cooler &= ~gentle | (rested & (time_s >= due_s))
         wanted = np.where(gentle, np.maximum(wanted, np.ceil(now - _SLIVER) - stride), wanted)
-        warmth = np.clip(np.floor(wanted + _SLIVER) * self._step, self._coldest, self._warmest)
         liquid = self._layout.zone_is_liquid.tolist()
         reasons = tuple(
             _FLOW_REASONS[liquid[zone]] if fan else plan.zone_reason[zone]
             for fan, zone in zip(self._is_fan.tolist(), self._zone.tolist(), strict=True)
         )
-        return np.where(warmer | cooler, -self._cooler * warmth, np.nan), reasons
+        return np.where(warmer | cooler, self._setting(wanted), np.nan), reasons
+
+    def last_settings(self, plan: Plan) -> Floats:
+        """Where each actuator would be at the plan's end."""
+        return self._setting(self._wanted(plan, -1))
 
     def ranges(self, snapshot: Snapshot, air: ZoneAir) -> tuple[Range, Range]:
         """What the planner may do with each team's setpoint and each zone's fans."""
@@ -156,6 +155,18 @@ class CoolingMoves:
             trial = self._trials.next(trial, snapshot, air, learner, thermal, colder_k, warmer_k)
             self.state = replace(self.state, trial=trial)
         return trial
+
+    def _wanted(self, plan: Plan, k: int) -> Floats:
+        """Each actuator's warmth at a step of the plan, counted in the actuator's own steps."""
+        zone = self._zone
+        planned = np.where(self._is_fan, 100 * plan.fan[zone, k], plan.setpoint_c[zone, k])
+        wanted: Floats = -self._cooler * planned / self._step
+        return wanted
+
+    def _setting(self, wanted: Floats) -> Floats:
+        warmth = np.clip(np.floor(wanted + _SLIVER) * self._step, self._coldest, self._warmest)
+        setting: Floats = -self._cooler * warmth
+        return setting
 
     def _warmest_allowed(self, snapshot: Snapshot) -> Floats:
         index, unit = self._layout.sensors_with(Role.HEARTBEAT_ARMED)

@@ -44,8 +44,7 @@ class Islands:
         """Their part of a request. Each array has three axes: island, row and step."""
 
         def rows(values: Floats, index: Ints) -> Floats:
-            by_step = values if values.ndim == 2 else values[:, None].repeat(len(STEPS_S), 1)
-            return by_step[index]
+            return values[index] if values.ndim == 2 else values[index][:, :, None]
 
         def table(whole: Any, index: Ints) -> Any:
             return type(whole)(*(rows(getattr(whole, f.name), index) for f in fields(whole)))

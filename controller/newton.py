@@ -20,8 +20,9 @@ from coldaisle.controller.plan import STEPS_S
 from coldaisle.controller.stage import Batched, Stage
 
 _MUS = np.array([1e-1, 1e-2, 1e-3, 1e-4, 1e-5])
-# In units of μ: the gain that a step promises, under which μ may fall, or the last μ is solved.
-_NEAR, _SOLVED = 10.0, 0.1
+# Once a step promises less gain than this many times μ, μ falls. At the last μ the case is solved,
+# unless a dual has just lost this share of itself: that limit is letting go, and more will follow.
+_NEAR, _LETTING_GO = 10.0, 0.7
 _MAX_ITERATIONS, _MAX_HALVINGS = 100, 20
 _LEAST_GAIN, _ROUNDING = 1e-4, 1e-10
 # No step takes a gap, a slack or a dual below this share of what it was.
@@ -70,12 +71,11 @@ class Newton:
         duals = np.where(warm, duals, self._central(choices, given, _MUS[level])[0])
         solved, busy = np.zeros(len(given), bool), np.arange(len(given))
         for _ in range(_MAX_ITERATIONS):
-            mu, last = _MUS[level[busy]], level[busy] == len(_MUS) - 1
-            choices[busy], duals[busy], gain = self._step(
-                choices[busy], given[busy], mu, duals[busy]
-            )
-            solved[busy] = last & (gain < _SOLVED * mu)
-            level[busy] += ~last & (gain < _NEAR * mu)
+            mu, last, was = _MUS[level[busy]], level[busy] == len(_MUS) - 1, duals[busy]
+            choices[busy], duals[busy], gain = self._step(choices[busy], given[busy], mu, was)
+            near = gain < _NEAR * mu
+            solved[busy] = last & near & (duals[busy] > (1 - _LETTING_GO) * was).all(axis=(1, 2))
+            level[busy] += near & ~last
             busy = busy[np.isfinite(gain) & ~solved[busy]]
             if not len(busy):
                 break

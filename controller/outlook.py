@@ -1,6 +1,7 @@
 """Condenses the estimates of every GPU and zone into the planner's request."""
 
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -19,10 +20,8 @@ from coldaisle.controller.plan import (
 from coldaisle.controller.trial import Trial
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.cost import Tariff
-from coldaisle.models.draw import Draw
 from coldaisle.models.room import RATED_OUTSIDE_C, Room
 from coldaisle.models.snapshot import Snapshot
-from coldaisle.models.throttle import ThermalEstimate
 from coldaisle.models.zone_air import ZoneAir, running_room, supply_floor_c
 
 # Under the aim, for sensor rounding and the swing between two plans. Twice that on return air.
@@ -34,16 +33,32 @@ _FAR_K = 200.0
 _TARIFF_SAMPLES_S = STARTS_S + STEPS_S * np.linspace(0.05, 0.95, 10)[:, None]
 
 
+class SteadyHeat(Protocol):
+    """The part of a `ThermalEstimate` that a plan needs."""
+
+    def steady_headroom_k(self, power_w: Floats) -> Floats: ...
+
+    def steady_k_per_w(self, power_w: Floats) -> Floats: ...
+
+
+class RecentDraw(Protocol):
+    @property
+    def mean_w(self) -> Floats: ...
+
+    @property
+    def at_top_clock_w(self) -> Floats: ...
+
+
 @dataclass(frozen=True)
 class Situation:
     """All that the controller knows at the moment when a plan is due."""
 
     snapshot: Snapshot
     beliefs: Beliefs
-    thermal: ThermalEstimate
+    thermal: SteadyHeat
     air: ZoneAir
     on_return: Bools
-    draw: Draw
+    draw: RecentDraw
     needed_clock: Floats
     """A row for each step and a column for each GPU, as has `draw_ratio`."""
     draw_ratio: Floats

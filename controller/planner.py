@@ -19,7 +19,8 @@ _IMMINENT_S = 240.0
 _HURRY_K = 0.5
 # A dual below this is the interior-point method's residue, not a limit that binds.
 _BINDING_PRICE = 2e-3
-_PRECOOLED_K = 0.5
+_PRECOOLED_K, _AT_BOUND_K = 0.5, 0.05
+_INLET, _LEAST_POWER = 0, 4
 # What the rows of each of the problem's results stand for.
 _VALUES = {
     "setpoint": "teams",
@@ -120,6 +121,10 @@ class Planner:
         trying = (zones.trial_side != 0) & (np.abs(setpoint_c[:, -1] - zones.trial_c) < 0.25)
         storing = (weight[0] < weight[-1]) & (setpoint_c[:, -1] - setpoint_c[:, 0] > _PRECOOLED_K)
         storing &= setpoint_c[:, 0] < request.setpoint.now[groups.zone_team]
+        low_c, high_c = (
+            bound[groups.zone_team, -1] for bound in (request.setpoint.low, request.setpoint.high)
+        )
+        at_top = (setpoint_c[:, -1] > high_c - _AT_BOUND_K) & (high_c > low_c)
 
         def reason(zone: int) -> str:
             liquid = self._layout.zone_is_liquid[zone]
@@ -129,10 +134,12 @@ class Planner:
                 tried = f"trying {setpoint_c[zone, -1]:.1f} °C for a while"
                 return f"{tried}, to learn whether {side} {medium} is cheaper"
             reached, aim_c = f"reach {inlet_c[zone]:.1f} °C", zones.inlet_aim_c[zone]
-            if dearest[zone] == 0 and inlet_c[zone] > aim_c + 0.2:
+            if dearest[zone] == _INLET and inlet_c[zone] > aim_c + 0.2:
                 return f"the hottest {hottest} would {reached}, over the aim of {aim_c:g} °C"
-            if dearest[zone] in (0, 4) and storing[zone]:
+            if dearest[zone] in (_INLET, _LEAST_POWER) and storing[zone]:
                 return f"cooling ahead of a time when the {self._aim} of energy is higher"
+            if dearest[zone] == _LEAST_POWER and at_top[zone]:
+                return "as warm as its setpoint may go"
             return (
                 f"as warm as the {hottest} limit allows: the hottest will {reached}",
                 f"the hottest GPUs need this {medium} to stay under their throttle point",

@@ -20,8 +20,8 @@ class UnsolvedError(Exception):
 class Stage(Generic[Inputs]):
     """`example` is a dataclass of arrays that have three axes: case, row and step.
 
-    `inputs` is its twin, with a column of symbols for each array. Costs and prices are rates: each
-    step counts by its length.
+    An array with one step holds for all. `inputs` is its twin, with a column of symbols for each array. Costs
+    and prices are rates: each step counts by its length.
     """
 
     def __init__(self, example: Inputs) -> None:
@@ -84,8 +84,12 @@ class Stage(Generic[Inputs]):
     def values(self, inputs: Inputs) -> Floats:
         """What `given` stands for, by case, step and row."""
         arrays = [*_arrays(inputs)]
-        arrays.append(np.broadcast_to(STEPS_S, (len(arrays[0]), 1, len(STEPS_S))))
-        return np.ascontiguousarray(np.concatenate(arrays, axis=1).transpose(0, 2, 1))
+        given = np.empty((len(arrays[0]), len(STEPS_S), self.given.shape[0]))
+        given[:, :, -1], row = STEPS_S, 0
+        for array in arrays:
+            given[:, :, row : row + array.shape[1]] = array.swapaxes(1, 2)
+            row += array.shape[1]
+        return given
 
     def _extend(self, like: Any, **columns: Any) -> None:
         for name, rows in columns.items():
@@ -99,7 +103,8 @@ class Batched:
     """
 
     def __init__(self, arguments: list[Any], results: list[Any]) -> None:
-        self._function = ca.Function("case", arguments, [ca.densify(r) for r in results])
+        dense = [ca.densify(result) for result in results]
+        self._function = ca.Function("case", arguments, dense, {"cse": True})
         self._shapes = [result.shape[::-1] for result in results]
         self._buffer, self._run = self._function.buffer()
 
@@ -125,8 +130,8 @@ def _with_symbols(value: Any) -> Any:
 
 
 def _arrays(value: Any) -> Iterator[Any]:
-    if is_dataclass(value):
-        for field in fields(value):
-            yield from _arrays(getattr(value, field.name))
-    elif isinstance(value, np.ndarray | ca.SX):
-        yield value
+    for part in vars(value).values():
+        if isinstance(part, (np.ndarray, ca.SX)):
+            yield part
+        elif is_dataclass(part):
+            yield from _arrays(part)

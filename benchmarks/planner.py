@@ -1,0 +1,243 @@
+"""The planner beside do-mpc on the same hall, and the planner alone on larger ones.
+
+python -m benchmarks.planner [--gpus 1024] [--plans 6] [--scenario day] [--times 10 100]
+
+The requests come from the simulated hall in closed loop, a minute apart. do-mpc gets the same
+equations with a clock for every GPU, as one problem. Times are CPU time on one core.
+"""
+
+import argparse
+import multiprocessing
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
+from unittest.mock import patch
+
+import casadi as ca
+import numpy as np
+
+from coldaisle.config.layout import Layout
+from coldaisle.controller.groups import Groups
+from coldaisle.controller.ipopt import IPOPT_OPTIONS
+from coldaisle.controller.islands import Division
+from coldaisle.controller.plan import STEPS_S
+from coldaisle.controller.planner import Planner
+from coldaisle.controller.problem import formulate
+from coldaisle.controller.stage import Stage
+
+SETTLE_S = 300.0
+HEAT_UNIT_W = 1e4
+
+
+def situations(layout, scenario, count):
+    """What the controller knew each time that it asked for a plan."""
+    from coldaisle.controller import policy
+    from coldaisle.drivers.sim.hall import Hall
+    from coldaisle.offline import OfflineLoop
+
+    hall, loop, requests, known = Hall(layout, scenario, 0, 1.0), OfflineLoop(layout), [], []
+    each_gpu = Groups.of(layout, np.arange(layout.gpu_count))
+    with patch.object(policy, "plan_request", wraps=policy.plan_request) as spy:
+        while len(requests) < count:
+            decision = loop.step(hall.read())
+            if decision.request and hall.time_s >= SETTLE_S:
+                requests.append(decision.request)
+                situation = replace(spy.call_args.args[2], added_w=0.0)
+                known.append(policy.plan_request(layout, each_gpu, situation))
+            hall.apply(decision.approved)
+            hall.advance(layout.site.control.period_s)
+    return requests, known
+
+
+class WholeHall:
+    """The problem with nothing merged and nothing split: every GPU, zone and budget at once."""
+
+    def __init__(self, layout, example):
+        self.groups = Groups.of(layout, np.arange(layout.gpu_count))
+        self._division = Division(self.groups, np.zeros(len(layout.zones), int))
+        (self._whole,) = self._division.kinds
+        self._example = example
+        self.stage = stage = self.formulate(Stage)
+        over = ca.dot(stage.price, ca.fmax(stage.excess, 0))
+        self._step = stage.function([stage.after, stage.share * (stage.cost + over)])
+        self.facts = ca.Function(
+            "facts", [stage.given], [stage.now, stage.guess, stage.low, stage.high, stage.price]
+        )
+
+    def formulate(self, kind):
+        return formulate(kind(self._part(self._example)), self._whole.shape, has_tariff=False)
+
+    def given(self, request):
+        """A row for each step."""
+        return self.stage.values(self._part(request))[0]
+
+    def cost(self, request, choices):
+        given, total = self.given(request), 0.0
+        state = self.facts(given[0])[0]
+        for facts, chosen in zip(given, choices, strict=True):
+            state, cost = self._step(state, chosen, facts)
+            total += float(cost)
+        return total
+
+    def _part(self, request):
+        return self._whole.part(request, self._division.portion_w(request))
+
+
+class Lifted(Stage):
+    """Each zone's heat is a variable. Otherwise every GPU would meet every other in the Hessian."""
+
+    def __init__(self, example):
+        super().__init__(example)
+        self.heat = self.heat_error = ca.SX(0, 1)
+
+    def pooled(self, total_w):
+        heat = ca.SX.sym("heat", total_w.shape[0])
+        self._extend(heat, heat=heat, heat_error=heat - total_w / HEAT_UNIT_W)
+        return heat * HEAT_UNIT_W
+
+
+class DoMpc:
+    """With the IPOPT options that were tuned for this problem, and so a full warm start."""
+
+    def __init__(self, hall, example):
+        with warnings.catch_warnings(action="ignore"):  # Of optional parts that are not installed.
+            import do_mpc
+
+        self._hall, stage, model = hall, hall.formulate(Lifted), do_mpc.model.Model("discrete")
+        names = {"_x": stage.before, "_u": stage.choices, "_tvp": stage.given, "_z": stage.heat}
+        symbols = [model.set_variable(kind, kind[1:], own.shape) for kind, own in names.items()]
+        # The cost is scaled so that each zone's is as large as in our planner.
+        scale, steps = len(hall.groups.zone_team), len(STEPS_S)
+        parts = [scale * stage.share * stage.cost, steps * stage.share * stage.excess]
+        step = stage.function([stage.after, stage.heat_error, *parts], stage.heat)
+        after, error, *_ = step(*symbols)
+        model.set_rhs("x", after)
+        model.set_alg("heat", error)
+        model.setup()
+
+        self._mpc = mpc = do_mpc.controller.MPC(model)
+        options = {f"ipopt.{key}": value for key, value in IPOPT_OPTIONS.items()}
+        options |= {"ipopt.max_iter": 1000, "print_time": False, "calc_lam_p": False}
+        mpc.set_param(n_horizon=steps, t_step=60.0, store_lagr_multiplier=False)
+        mpc.set_param(store_solver_stats=[], nlpsol_opts=options)
+        given = hall.given(example)
+        now, guess, _, _, price = (value.full() for value in hall.facts(given[0]))
+        *_, cost, excess = step(model.x["x"], model.u["u"], model.tvp["tvp"], model.z["z"])
+        mpc.set_objective(lterm=cost, mterm=ca.DM(0))
+        mpc.set_rterm(u=0)
+        penalty = ca.DM(price * scale / steps)
+        mpc.set_nl_cons("limits", excess, 0, soft_constraint=True, penalty_term_cons=penalty)
+        self._tvp = mpc.get_tvp_template()
+        mpc.set_tvp_fun(lambda _: self._tvp)
+        mpc.setup()
+        mpc.x0, mpc.u0 = now, guess
+        mpc.z0 = np.tile(example.zones.peak_heat_w / HEAT_UNIT_W, 2)
+        mpc.set_initial_guess()
+
+    def solve(self, request):
+        """The choices, and the CPU time of do-mpc's own step."""
+        mpc, given = self._mpc, self._hall.given(request)
+        for k, facts in enumerate(given):
+            self._tvp["_tvp", k] = facts
+            _, _, mpc.lb_opt_x["_u", k, 0], mpc.ub_opt_x["_u", k, 0], _ = self._hall.facts(facts)
+        _, spent_s = timed(mpc.make_step, self._hall.facts(given[0])[0])
+        if not mpc.solver_stats["success"]:
+            raise SystemExit(f"do-mpc did not solve: {mpc.solver_stats['return_status']}")
+        choices = np.hstack([mpc.opt_x_num["_u", k, 0].full() for k in range(len(given))]).T
+        return choices, spent_s
+
+
+def for_each_gpu(layout, plan, request, detailed):
+    """Our plan as the whole hall's choices. Each GPU keeps its own need, as with the allocator."""
+    groups = Groups.of(layout)
+    slowed = (plan.clock / request.groups.needed_clock)[groups.of_gpu]
+    clock = np.clip(detailed.groups.needed_clock * slowed, detailed.curve.knee_clock[:, None], 1)
+    first_zone = np.unique(groups.zone_team, return_index=True)[1]
+    return np.vstack((plan.setpoint_c[first_zone], plan.fan, clock)).T
+
+
+def timed(function, *arguments):
+    started_s = time.process_time()
+    return function(*arguments), time.process_time() - started_s
+
+
+def compare(layout, requests, detailed):
+    hall, planner = WholeHall(layout, detailed[0]), Planner(layout)
+    rival, build_s = timed(DoMpc, hall, detailed[0])
+    print(f"{layout.gpu_count:,} GPUs. do-mpc is built in {build_s:.1f} s; our first plan builds.")
+    print(
+        "| Plan | Ours, ms | do-mpc, ms | Our cost | Its cost | Ours over its |",
+        "|---" * 6 + "|",
+        sep="\n",
+    )
+    times_s, excess = [], []
+    for number, (request, each) in enumerate(zip(requests, detailed, strict=True), 1):
+        plan, ours_s = timed(planner.solve, request)
+        choices, theirs_s = rival.solve(each)
+        ours = hall.cost(each, for_each_gpu(layout, plan, request, each))
+        theirs = hall.cost(each, choices)
+        times_s.append((ours_s, theirs_s))
+        excess.append(ours / theirs - 1)
+        print(
+            f"| {number} | {ours_s * 1e3:,.1f} | {theirs_s * 1e3:,.0f} "
+            f"| {ours:.3f} | {theirs:.3f} | {excess[-1]:+.2%} |",
+            flush=True,
+        )
+    for name, middle in ("medians", np.median), ("means", np.mean):
+        ours_s, theirs_s = middle(times_s[1:], axis=0)
+        print(f"After the first: {theirs_s / ours_s:,.0f} times faster by the {name}.")
+    print(f"At worst {max(excess):+.2%} in cost.\n")
+
+
+def repeated(value, times):
+    """A request for a hall that has each row so many times."""
+    if is_dataclass(value):
+        parts = (field.name for field in fields(value) if field.name != "energy_weight")
+        return replace(value, **{name: repeated(getattr(value, name), times) for name in parts})
+    return np.concatenate([value] * times) if isinstance(value, np.ndarray) else value
+
+
+def alone(site, requests, times):
+    """Run in a process of its own, as the gateway runs it."""
+    planner, spent_s = timed(lambda: Planner(Layout(site)))
+    times_s = []
+    for request in requests:
+        plan, solve_s = timed(planner.solve, repeated(request, times))
+        if not plan.solved:
+            raise SystemExit(plan.status)
+        times_s.append(solve_s)
+    peak_kb = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    first_s, later_s = spent_s + times_s[0], times_s[1:]
+    return (
+        f"{first_s:.2f} | {np.median(later_s):.3f} | {max(later_s):.3f} | {int(peak_kb) / 1e3:.0f}"
+    )
+
+
+def main():
+    from coldaisle.drivers.sim.reference import reference_site
+
+    ca.GlobalOptions.setNumpyMode(-1)  # do-mpc gives CasADi's values to NumPy.
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpus", type=int, default=1024, help="a multiple of 256")
+    parser.add_argument("--plans", type=int, default=6)
+    parser.add_argument("--scenario", default="day")
+    parser.add_argument("--times", type=int, nargs="*", default=[1, 10, 100])
+    parser.add_argument("--alone", action="store_true", help="leave out do-mpc")
+    flags = parser.parse_args()
+    layout = Layout(reference_site(flags.gpus, flags.scenario))
+    requests, detailed = situations(layout, flags.scenario, flags.plans)
+    if not flags.alone:
+        compare(layout, requests, detailed)
+    print("| GPUs | Build and first plan, s | Median plan, s | Slowest, s | Memory, MB |")
+    print("|---" * 5 + "|")
+    for times in flags.times:
+        site = reference_site(flags.gpus * times, flags.scenario)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            row = pool.submit(alone, site, requests, times).result()
+        print(f"| {flags.gpus * times:,} | {row} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

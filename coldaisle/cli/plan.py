@@ -1,0 +1,176 @@
+"""`coldaisle plan`."""
+
+import json
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from coldaisle.cli.calibrate import ModelFile
+from coldaisle.config.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from coldaisle.config.site import Site
+    from coldaisle.models.commands import Job
+
+_SPAN = re.compile(r"\+?(\d+\.?\d*|\.\d+)\s*(s|m|min|h|d|)", re.IGNORECASE)
+_UNIT_S = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_FLAGS = {
+    "name": "announce",
+    "start_s": "start",
+    "duration_s": "duration",
+    "requests_per_s": "rate",
+}
+_OPAQUE, _SERVING = "Work that shows no latency", "Serving"
+
+
+def _option(text: str, panel: str | None = None) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(help=text, rich_help_panel=panel)
+    return option
+
+
+def plan(
+    gpus: Annotated[int, _option("How many GPUs the job takes.")],
+    duration: Annotated[str, _option("At top clock: seconds, or such as 90m, 4h or 2d.")],
+    start: Annotated[
+        str | None, _option("From now, as 45m, or a time, as 2026-03-01T14:00. Now by default.")
+    ] = None,
+    load: Annotated[
+        float | None, _option("Each GPU's draw, as a share of full power. 1 by default.", _OPAQUE)
+    ] = None,
+    max_slowdown: Annotated[
+        float | None, _option("How much longer it may take, as a share. 0 by default.", _OPAQUE)
+    ] = None,
+    zone: Annotated[str, _option("Where it will run. By default, spread evenly.", _OPAQUE)] = "",
+    rate: Annotated[float | None, _option("Requests a second.", _SERVING)] = None,
+    pool: Annotated[
+        str, _option("The pool that serves them, if there are several.", _SERVING)
+    ] = "",
+    ttft: Annotated[
+        float | None, _option("First token, in s. By default the pool's.", _SERVING)
+    ] = None,
+    tpot: Annotated[
+        float | None, _option("Each token, in s. By default the pool's.", _SERVING)
+    ] = None,
+    prompt_tokens: Annotated[float | None, _option("The mean. 1,000 by default.", _SERVING)] = None,
+    output_tokens: Annotated[float | None, _option("The mean. 200 by default.", _SERVING)] = None,
+    other_load: Annotated[
+        float, _option("What every other GPU draws, as a share of full power. 0 is idle.")
+    ] = 0.0,
+    outside: Annotated[float, _option("The outside air, in °C.")] = 25.0,
+    config: Annotated[Path | None, _option("A site file. The built-in hall by default.")] = None,
+    model: ModelFile = None,
+    announce: Annotated[
+        str | None, _option("A name under which to tell the site's running gateway of the job.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Find a job's setpoint and clock of least energy, its margins, and when to cool ahead."""
+    opaque = {"max_slowdown": max_slowdown}
+    serving = {"ttft_s": ttft, "tpot_s": tpot}
+    serving |= {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
+    if rate is None:
+        _refuse(serving | {"pool": pool or None}, "is for serving, so give --rate too")
+    else:
+        _refuse(opaque | {"load": load}, "cannot go with --rate")
+    if announce is not None and not config:
+        raise InputError("--announce: give --config, the site file that the gateway runs on")
+    _check("max_slowdown", max_slowdown, 0, 10)
+    _check("other_load", other_load, 0, 1)
+    _check("outside", outside, -60, 60)
+    for name, value in serving.items():
+        _check(name, value, *((1e-3, 3600) if name.endswith("_s") else (1, 1e7)))
+    now_s, duration_s = time.time(), _span_s(duration)
+    if duration_s is None:
+        raise InputError(f"--duration: {duration!r} is not a time such as 3600, 90m, 4h or 2d")
+    start_s = now_s if start is None else _start_s(start, now_s)
+
+    from coldaisle.calibration.model import read_model
+    from coldaisle.calibration.use import overlay
+    from coldaisle.config.layout import Layout
+    from coldaisle.config.load import load_site
+    from coldaisle.controller.jobs import check_job
+    from coldaisle.logs import configure_logging
+    from coldaisle.models.commands import Job
+    from coldaisle.offline import OfflineLoop
+    from coldaisle.preview.job import preview
+    from coldaisle.preview.text import lines
+    from coldaisle.preview.work import Terms
+
+    configure_logging(as_json)
+    if config:
+        site = load_site(config)
+    else:
+        from coldaisle.drivers.sim.reference import reference_site
+
+        site = reference_site()
+    learned = read_model(model) if model else None
+    layout = Layout(overlay(site, learned))
+    if rate is not None and not pool and len(layout.pools) == 1:
+        pool = layout.pools[0]
+    name, load = "job" if announce is None else announce, 1.0 if load is None else load
+    job = Job(name, gpus, start_s, duration_s, load, zone, pool, 0.0 if rate is None else rate)
+    terms = Terms(**{key: value for key, value in (opaque | serving).items() if value is not None})
+    try:
+        check_job(job, layout, now_s)
+        beliefs = OfflineLoop(layout, learned).loop.controller.adapter.beliefs
+        found = preview(job, terms, layout, beliefs, other_load, outside)
+    except InputError as error:
+        field, _, cause = str(error).partition(":")
+        raise InputError(f"{_flag(field)}:{cause}") from None
+
+    precool_at = ""
+    if start and found.precool_lead_s:
+        moment = datetime.fromtimestamp(start_s - found.precool_lead_s).astimezone()
+        precool_at = moment.isoformat(timespec="seconds")
+    if as_json:
+        print(json.dumps(asdict(found) | {"precool_at": precool_at or None}, indent=2))
+    else:
+        print("\n".join(lines(job, found, precool_at)))
+    if announce is not None:
+        _announce(site, job)
+
+
+def _announce(site: "Site", job: "Job") -> None:
+    from coldaisle.web.client import ask
+
+    answer = ask(site.state_dir, "POST", "announce", {"job": asdict(job)})
+    if answer is None:
+        raise RunError(f"no gateway is running on {site.state_dir}, so nothing was announced")
+    if answer["problems"]:
+        raise RunError("; ".join(answer["problems"]))
+    typer.echo(f"Announced as {job.name}.", err=True)
+
+
+def _flag(field: str) -> str:
+    return "--" + _FLAGS.get(field, field).removesuffix("_s").replace("_", "-")
+
+
+def _refuse(options: Mapping[str, object], cause: str) -> None:
+    for field, value in options.items():
+        if value is not None:
+            raise InputError(f"{_flag(field)} {cause}")
+
+
+def _check(field: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not least <= value <= most:
+        raise InputError(f"{_flag(field)}: {value:g} is not from {least:g} to {most:,.0f}")
+
+
+def _span_s(text: str) -> float | None:
+    found = _SPAN.fullmatch(text.strip())
+    return float(found[1]) * _UNIT_S[found[2].lower()] if found else None
+
+
+def _start_s(text: str, now_s: float) -> float:
+    if (wait_s := _span_s(text)) is not None:
+        return now_s + wait_s
+    try:
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except (ValueError, OverflowError):
+        raise InputError(f"--start: {text!r} is neither such as 45m nor 2026-03-01T14:00") from None
