@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 WORKERS ?= auto
 
-.PHONY: demo setup test lint safety-coverage pins
+.PHONY: bench demo setup test lint safety-coverage pins
 
 # A short closed-loop comparison on the built-in hall.
 demo: $(INSTALLED)
@@ -25,6 +25,10 @@ lint: $(INSTALLED)
 safety-coverage: $(INSTALLED)
 	$(BIN)/pytest tests/safety -n $(WORKERS) --cov=safety --cov-branch --cov-fail-under=100 \
 		--cov-report=term-missing:skip-covered
+
+# The scoreboard in docs/results.md. It takes about an hour on 2 cores, and resumes if stopped.
+bench: $(INSTALLED)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.scoreboard $(BENCH)
 
 # Pins whatever is installed now.
 pins:
