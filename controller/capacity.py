@@ -9,9 +9,6 @@ import numpy as np
 from coldaisle.config.arrays import Bools, Floats, Ints
 from coldaisle.models.latency import Mix, Objective, Pacing
 
-_LEAST_BATCH, _MOST_BATCH = 0.05, 2048.0
-_HALVINGS = 9
-
 
 @dataclass(frozen=True)
 class Capacity:
@@ -25,11 +22,7 @@ class Capacity:
 
     @classmethod
     def of(cls, grid: Pacing, mix: Mix, objective: Objective, caution: Floats) -> Self:
-        batch = np.full_like(grid.clock, np.sqrt(_LEAST_BATCH * _MOST_BATCH))
-        factor = np.sqrt(_MOST_BATCH / _LEAST_BATCH)
-        for _ in range(_HALVINGS):
-            factor = np.sqrt(factor)
-            batch = batch * np.where(grid.strain(objective, caution, batch) > 1, 1 / factor, factor)
+        batch = grid.largest_batch(objective, caution)
         rate = batch / (grid.tpot_s(batch) * mix.output_tokens)
         return cls(grid.clock, batch, rate, np.maximum(grid.breaking_batch(objective), batch))
 

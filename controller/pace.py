@@ -44,6 +44,7 @@ class Pace:
         self._target = _BUDGET_USED * np.array([pool.violation_budget for pool in pools])
         self._prefill = np.array([pool.phase == "prefill" for pool in pools], bool)[self._pool]
         count, caution = len(self._pool), np.full(len(pools), _START_CAUTION)
+        self._grid: tuple[Engine, Mix, Pacing] | None = None
         self.state = PaceState(-np.inf, missing(count), missing(count), caution, 0 * caution)
 
     def update(
@@ -54,7 +55,7 @@ class Pace:
         step_s = time_s - state.time_s
         usual = smooth(state.batch, batch, np.exp(-step_s / _BATCH_TAU_S))
         # The batch shows how this instance fares, but trails a burst; arrivals show the burst.
-        pacing = Pacing.on_grid(engine, mix)
+        pacing = self.on_grid(engine, mix)
         arriving = pacing.steady_batch(requests_per_s * mix.output_tokens)
         expected = np.maximum((np.maximum(usual, batch) + arriving) / 2, _GAUGE_FLOOR * usual)
         # A prefill engine's gauge counts a queue, not a batch.
@@ -63,6 +64,12 @@ class Pace:
         clock = np.maximum(clock, smooth(state.clock, clock, np.exp(-step_s / _FALL_TAU_S)))
         self.state = PaceState(time_s, usual, clock, state.caution, state.excess)
         return clock
+
+    def on_grid(self, engine: Engine, mix: Mix) -> Pacing:
+        """The last one again, between the reviews that change its inputs."""
+        if not self._grid or self._grid[0] is not engine or self._grid[1] is not mix:
+            self._grid = engine, mix, Pacing.on_grid(engine, mix)
+        return self._grid[2]
 
     def steady_clock(self, pacing: Pacing, tokens_per_s: Floats) -> Floats:
         """Each instance's clock under a steady load. `pacing` is on the grid."""

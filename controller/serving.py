@@ -123,6 +123,8 @@ class Serving:
         layout, mix, first = self._layout, self._tally.state.mix, self._layout.instance_first_gpu
         grids = [
             Pacing.on_grid(self.variants.engine(beliefs.engine, number), mix)
+            if number
+            else self._pace.on_grid(beliefs.engine, mix)
             for number in range(variants)
         ]
         caution = self._pace.state.caution[self._pool]
@@ -153,16 +155,17 @@ class Serving:
             busiest = -group_min(-traffic, self._pool, len(layout.pools))[self._pool]
             tokens_per_s = self._forecast.predict(STARTS_S)[:, self._pool] * mix.output_tokens
             tokens_per_s *= np.where(traffic > 0, traffic, busiest) + 0 * self._pace.state.clock
-            grid = Pacing.on_grid(engine, mix)
+            grid = self._pace.on_grid(engine, mix)
             clocks[:, :-1] = [self._pace.steady_clock(grid, row) for row in tokens_per_s]
             pacing = Pacing.at(engine, mix, clocks[:, :-1])
             batch = pacing.steady_batch(tokens_per_s)
             work = work_share(beliefs.decode_power, batch, pacing.prefill_share(batch))
             idle = 1 / beliefs.curve.take(layout.instance_first_gpu).share(pacing.clock)
             works[:, :-1] = np.where(traffic > 0, work / work[0], idle)
-        needed = fill(clocks[:, layout.gpu_instance], self._opaque_clock)
+        # `take` keeps each step's row together in memory, which indexing does not.
+        needed = fill(clocks.take(layout.gpu_instance, axis=1), self._opaque_clock)
         needed[:, ~self._enabled] = 1
-        return needed, fill(works, 1.0)[:, layout.gpu_instance]
+        return needed, fill(works, 1.0).take(layout.gpu_instance, axis=1)
 
     def _traffic(self, snapshot: Snapshot) -> Floats:
         """Each instance's arrivals over its pool's mean."""

@@ -4,15 +4,17 @@ An iteration is one decode step for the whole batch, plus the prefill of any new
 is compute-bound and goes as 1/clock. Decode is memory-bound, and slows only near the knee.
 """
 
+import math
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from functools import cached_property
+from typing import Annotated, Any, Self
 
 import numpy as np
 
 from coldaisle.config.arrays import Floats, Ints
+from coldaisle.config.compiled import Shape, inlined, kernel
 from coldaisle.config.layout import Layout
 
-_DECODE_EXPONENT = 5
 # Second moment of prompt length over its squared mean. Engines do not report it.
 _PROMPT_SCATTER = 2.0
 _LONG_PROMPT = 4.0
@@ -21,6 +23,11 @@ _MAX_UTILISATION = 0.98
 # A queue that is nearly always busy shows no misses until a small burst makes it miss everything.
 _MOST_PREFILL_SHARE = 0.8
 _NO_OBJECTIVE_S = 1e6
+_LEAST_BATCH, _MOST_BATCH = 0.05, 2048.0
+_HALVINGS = 9
+
+_Table = Annotated[Floats, Shape(2, packed=True)]
+_Tables = Annotated[Floats, Shape(3, packed=True)]
 
 
 @dataclass(frozen=True)
@@ -114,7 +121,8 @@ class Objective(_PerInstance):
 
 def knee_nearness(clock: Floats, knee_clock: Floats) -> Floats:
     """0 at top clock, 1 at the knee: the share of its full slowdown that decode suffers."""
-    nearness: Floats = ((1 - clock) / (1 - knee_clock)) ** _DECODE_EXPONENT
+    slowed = (1 - clock) / (1 - knee_clock)
+    nearness: Floats = slowed * (slowed**2) ** 2
     return nearness
 
 
@@ -168,29 +176,91 @@ class Pacing:
         return tokens_per_s * self.empty_step_s / np.maximum(1 - used, 1 - _MAX_UTILISATION)
 
     def strain(self, objective: Objective, caution: Floats, batch: Floats) -> Floats:
-        """An unlucky request's latency over its objective: at most 1 keeps the objective.
-
-        Unlucky is `caution` spreads above the mean. A request meets about B prefills in its life,
-        so its time per token scatters by S √(c B) / n, where c is the prompts' scatter. Its first
-        token waits as in an M/G/1 queue, c S ρ / 2(1 - ρ), and is tightest for the longest prompt
-        that has no extra allowance.
-        """
-        step_s = self.empty_step_s + batch * self.step_s_per_request
-        others_s = batch * self.prefill_s_per_request
-        spread_s = self.prefill_s_per_request * np.sqrt(_PROMPT_SCATTER * batch)
-        # ρ / (1 - ρ) is prefill time over decode time.
-        wait_s = _PROMPT_SCATTER / 2 * self.prompt_s * others_s / step_s
-        allowed_s = objective.ttft_s / np.maximum(objective.ttft_prefill_multiple, 1e-9)
-        own_s = np.minimum(allowed_s / self.clock, _LONG_PROMPT * self.prompt_s)
-        tpot = (step_s + others_s + caution * spread_s) / objective.tpot_s
-        ttft = (own_s + 2 * step_s + caution / 2 * wait_s) / objective.ttft_s
-        busy = others_s / (step_s + others_s) / _MOST_PREFILL_SHARE
-        return np.maximum(np.maximum(tpot, ttft), busy)
+        """An unlucky request's latency over its objective: at most 1 keeps the objective."""
+        strain: Floats = _strain(self._terms, _aims(objective, caution), batch)
+        return strain
 
     def slowest_clock(self, objective: Objective, caution: Floats, batch: Floats) -> Floats:
         """On a grid: where the strain falls to 1. The knee if it always holds, the top if never."""
-        strain = self.strain(objective, caution, np.maximum(batch, 1))
-        failing = (strain[:-1] - 1) / np.maximum(strain[:-1] - strain[1:], 1e-12)
-        steps = np.minimum(np.maximum(failing, 0), 1).sum(axis=0)
-        clock: Floats = self.clock[0] + steps * (self.clock[1] - self.clock[0])
-        return np.minimum(clock, 1.0)
+        batch = np.maximum(batch, 1, out=np.empty_like(self.clock))
+        return _slowest_clock(self._tables, np.array(_aims(objective, caution)), batch)
+
+    def largest_batch(self, objective: Objective, caution: Floats) -> Floats:
+        """On a grid: where the strain rises to 1."""
+        return _largest_batch(self._tables, np.array(_aims(objective, caution)))
+
+    @property
+    def _terms(self) -> tuple[Floats, ...]:
+        return tuple(getattr(self, field.name) for field in fields(self))
+
+    @cached_property
+    def _tables(self) -> Floats:
+        return np.array(self._terms)
+
+
+def _aims(objective: Objective, caution: Floats) -> tuple[Floats, ...]:
+    return objective.ttft_s, objective.ttft_prefill_multiple, objective.tpot_s, caution
+
+
+@inlined
+def _strain(pacing: tuple[Any, ...], aims: tuple[Any, ...], batch: Any) -> Any:
+    """For arrays, or for a kernel's numbers.
+
+    Unlucky is `caution` spreads above the mean. A request meets about B prefills in its life,
+    so its time per token scatters by S √(c B) / n, where c is the prompts' scatter. Its first
+    token waits as in an M/G/1 queue, c S ρ / 2(1 - ρ), and is tightest for the longest prompt
+    that has no extra allowance.
+    """
+    clock, empty_step_s, step_s_per_request, prompt_s, prefill_s = pacing
+    ttft_s, prefill_multiple, tpot_s, caution = aims
+    step_s = empty_step_s + batch * step_s_per_request
+    others_s = batch * prefill_s
+    spread_s = prefill_s * np.sqrt(_PROMPT_SCATTER * batch)
+    # ρ / (1 - ρ) is prefill time over decode time.
+    wait_s = _PROMPT_SCATTER / 2 * prompt_s * others_s / step_s
+    own_s = np.minimum(
+        ttft_s / (np.maximum(prefill_multiple, 1e-9) * clock), _LONG_PROMPT * prompt_s
+    )
+    tpot = (step_s + others_s + caution * spread_s) / tpot_s
+    ttft = (own_s + 2 * step_s + caution / 2 * wait_s) / ttft_s
+    busy = others_s / ((step_s + others_s) * _MOST_PREFILL_SHARE)
+    return np.maximum(np.maximum(tpot, ttft), busy)
+
+
+@inlined
+def _strain_at(p: Floats, aims: Floats, row: int, i: int, batch: float) -> Any:
+    pacing = p[0, row, i], p[1, row, i], p[2, row, i], p[3, row, i], p[4, row, i]
+    return _strain(pacing, (aims[0, i], aims[1, i], aims[2, i], aims[3, i]), batch)
+
+
+@kernel
+def _slowest_clock(pacing: _Tables, aims: _Table, batch: _Table) -> Floats:
+    rows, count = batch.shape
+    strain, clock = np.empty(batch.shape), np.empty(count)
+    for row in range(rows):
+        for i in range(count):
+            strain[row, i] = _strain_at(pacing, aims, row, i, batch[row, i])
+    for i in range(count):
+        steps = 0.0
+        for row in range(rows - 1):
+            failing = (strain[row, i] - 1) / max(strain[row, i] - strain[row + 1, i], 1e-12)
+            steps += min(max(failing, 0.0), 1.0)
+        knee, second = pacing[0, 0, i], pacing[0, 1, i]
+        clock[i] = min(knee + steps * (second - knee), 1.0)
+    return clock
+
+
+@kernel
+def _largest_batch(pacing: _Tables, aims: _Table) -> Floats:
+    _, rows, count = pacing.shape
+    batch = np.empty((rows, count))
+    for row in range(rows):
+        for i in range(count):
+            batch[row, i] = math.sqrt(_LEAST_BATCH * _MOST_BATCH)
+        factor = math.sqrt(_MOST_BATCH / _LEAST_BATCH)
+        for _ in range(_HALVINGS):
+            factor = math.sqrt(factor)
+            for i in range(count):
+                strained = _strain_at(pacing, aims, row, i, batch[row, i]) > 1
+                batch[row, i] *= 1 / factor if strained else factor
+    return batch
