@@ -122,3 +122,23 @@ def test_a_kill_loses_nothing_that_was_acknowledged(path, puts):
         record.put("c", {})
     with Record(path) as record:
         assert record.entries.keys() == {"a", "b", "c"}
+
+
+def test_a_change_that_the_mirror_refuses_is_not_made_and_a_copy_needs_no_mirror(path):
+    class Deposed:
+        def leads(self):
+            return False
+
+        def store(self, entries):
+            raise OSError("no longer the leader")
+
+    with Record(path) as record:
+        record.put("a", {})
+        assert record.may_write()
+        record.mirror = Deposed()
+        with pytest.raises(OSError, match="no longer"):
+            record.put("b", {})
+        assert (record.may_write(), list(record.entries)) == (False, ["a"])
+        record.adopt({"c": {}})
+    with Record(path) as record:
+        assert list(record.entries) == ["c"]

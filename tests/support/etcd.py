@@ -8,6 +8,22 @@ from tests.support.needs import need_program
 from tests.support.processes import until
 from tests.support.site_files import edited
 
+SMALLEST_SITE = """
+state_dir = "state"
+[gpu_types.h]
+min_power_w = 200
+max_power_w = 700
+min_clock_mhz = 345
+max_clock_mhz = 1980
+throttle_c = 87
+[[servers]]
+names = "a"
+gpu_type = "h"
+rest_power_w = 0
+rest_max_power_w = 0
+agent = "http://127.0.0.1:{port}"
+"""
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as trial:
@@ -54,3 +70,16 @@ def site_for(name, source, url, changes=()):
     folder.mkdir(exist_ok=True)
     standby = {"standby": {"group": "hall", "etcd": [url], "name": name}}
     return edited(source, folder, standby | dict(changes))
+
+
+class Lead:
+    """For a record's `mirror`, where only the right to write matters."""
+
+    def __init__(self):
+        self.is_held = True
+
+    def leads(self):
+        return self.is_held
+
+    def store(self, entries):
+        pass

@@ -20,8 +20,10 @@ from coldaisle.drivers.agents.routes import agent_app
 from coldaisle.drivers.gpu.nvml import NvmlBackend
 from coldaisle.models.snapshot import Holder, Quality, Snapshot
 from coldaisle.safety import approved
+from coldaisle.safety.lease import Refused
 from coldaisle.safety.record import Record
-from tests.support.agents import until
+from tests.support.agents import command_for, until
+from tests.support.etcd import Lead
 from tests.support.nvml import StandIn
 
 NAN = np.nan
@@ -349,3 +351,30 @@ async def test_the_probe_compares_each_gpu_with_the_site_file(rig, monkeypatch):
     )
     assert (lost.value, unknown.key) == (None, "servers.b.agent")
     assert set(rig.methods) == {"GET"}
+
+
+async def test_a_deposed_leader_sends_nothing_and_would_be_refused(rig):
+    first = await rig.gateway(rig.record)
+    await first.apply(400)
+    with Record(rig.folder / "standby.json") as copy:
+        copy.adopt(rig.record.entries)
+        second = await rig.gateway(copy)
+        await second.apply(500)
+        await second.close()
+    await until(lambda: first.gpus.holder[0] == Holder.OTHER)
+    stale = command_for(await rig.agent.report(), {}, 30, *first.source.identity, release=True)
+    with pytest.raises(Refused, match="newer command"):
+        await rig.agent.command(stale)
+    assert rig.gpus.caps_w == [500, 500]
+
+
+async def test_without_the_lead_nothing_is_commanded_or_handed_back(rig):
+    gateway = await rig.gateway(rig.record)
+    rig.record.mirror = lead = Lead()
+    await gateway.apply(400)
+    lead.is_held = False
+    await asyncio.sleep(0.2)  # For what was sent before.
+    rig.methods.clear()
+    await until(lambda: gateway.submit(500) and len(rig.methods) > 2)
+    assert await gateway.writer.release() == ["a: this gateway no longer leads"]
+    assert (set(rig.methods), rig.gpus.caps_w) == ({"GET"}, [400, 400])

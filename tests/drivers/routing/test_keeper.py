@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import signal
 import time
 
@@ -7,12 +8,13 @@ import pytest
 from coldaisle.config.compute import AgentAccess
 from coldaisle.drivers.agents.certificates import make_certificates
 from coldaisle.drivers.routing.keeper import Keeper
-from coldaisle.drivers.routing.link import Link
+from coldaisle.drivers.routing.link import Link, SteeringError
 from coldaisle.drivers.routing.protocol import Command, Terms
 from coldaisle.models.snapshot import Holder
 from coldaisle.safety.lease import Claim, Refused
 from coldaisle.safety.record import Record
 from tests.support.agents import until
+from tests.support.etcd import Lead
 from tests.support.haproxy import KeeperProcess, Traffic
 from tests.support.processes import coldaisle, invoke
 from tests.support.routing_rig import FP8
@@ -114,3 +116,28 @@ async def test_release_undoes_what_a_crashed_keeper_left(bench):
 )
 def test_bad_options_are_named(flags, message):
     assert message in str(invoke("keeper", *flags).exception)
+
+
+async def test_a_successor_takes_the_keeper_at_once_and_the_deposed_cannot_undo_it(bench):
+    async def link_of(record):
+        link = await stack.enter_async_context(Link(url, AgentAccess(), time.monotonic, 600))
+        link.activate(record)
+        await link.poll()
+        return link
+
+    async with contextlib.AsyncExitStack() as stack:
+        keeper = stack.enter_context(KeeperProcess(bench.haproxy, bench.folder, "--active"))
+        url = url_of(keeper)["keeper"]
+        record, copy = (stack.enter_context(Record(bench.folder / name)) for name in "ab")
+        first = await link_of(record)
+        await first.send({"chat/a": Terms(0.5)})
+        copy.adopt(record.entries)
+        await (await link_of(copy)).send({"chat/a": Terms(0.2)})
+        with pytest.raises(SteeringError, match="newer command"):
+            await first.send(release=True)
+        # A hand-back begins with a new link, which would take a newer epoch still.
+        record.mirror = lead = Lead()
+        lead.is_held = False
+        with pytest.raises(SteeringError, match="no longer leads"):
+            await (await link_of(record)).send(release=True)
+        assert bench.haproxy.weights == [20, 100, 100]
