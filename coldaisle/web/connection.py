@@ -1,7 +1,7 @@
 """Limits on each connection, so that a slow or stalled client holds nothing for long."""
 
 import asyncio
-from typing import cast
+from typing import Any, cast
 
 from aiohttp import web
 
@@ -16,7 +16,8 @@ IDLE_S = 75.0
 class Connection(web.RequestHandler):
     def __init__(self, server: web.Server, others: set["Connection"], *, is_local: bool) -> None:
         loop = asyncio.get_running_loop()
-        super().__init__(server, loop=loop, access_log=None, auto_decompress=False)
+        unlogged: Any = None
+        super().__init__(server, loop=loop, access_log=unlogged, auto_decompress=False)
         self.is_local = is_local
         """It came through the control socket."""
         self._others = others

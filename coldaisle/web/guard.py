@@ -2,6 +2,7 @@
 
 import base64
 import pwd
+import re
 import socket
 import struct
 from typing import TypeVar, cast
@@ -20,6 +21,7 @@ from coldaisle.web.standing import NotFoundError
 from coldaisle.web.tokens import OPERATOR_FILE, Tokens, matches
 
 _H = TypeVar("_H", bound=Handler)
+_PORT = re.compile(r":\d+$")
 _PROBES = "/healthz", "/readyz"
 _STATUS_OF = (NotFoundError, 404), (InputError, 400), (NotReadyError, 503), (RunError, 409)
 _HEADERS = {
@@ -95,7 +97,7 @@ def _check_site(request: web.Request) -> None:
     """Keeps out other web sites, which a browser would let reach this address."""
     headers = request.headers
     host = headers.get("Host", "")
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    name = _PORT.sub("", host).strip("[]")
     # A site can point its own name at loopback. Under TLS, its name would fail the certificate.
     if not request.secure and not is_loopback(name):
         raise web.HTTPMisdirectedRequest(text="ask for localhost or 127.0.0.1")

@@ -155,10 +155,12 @@ def _zone_lines(zone: _View) -> Iterator[str]:
     for actuator in zone["actuators"]:
         unit = "°C" if actuator["lever"] == "setpoint" else "%"
         yield f"{actuator['key']}: {_figure(actuator['value'], unit)}, {actuator['holder']}"
-        proposed = _figure(actuator["proposed"], unit, otherwise="no change")
-        approved = _figure(actuator["approved"], unit, otherwise="no write")
-        reason = f"; {actuator['reason']}" if actuator["reason"] else ""
-        yield f"  proposed {proposed}, approved {approved}{reason}{_interlock(actuator)}"
+        if actuator["reason"]:
+            yield f"  why: {actuator['reason']}"
+        if actuator["proposed"] is not None or actuator["approved"] is not None:
+            proposed = _figure(actuator["proposed"], unit, otherwise="no change")
+            approved = _figure(actuator["approved"], unit, otherwise="no write")
+            yield f"  proposed {proposed}, approved {approved}{_interlock(actuator)}"
     if zone["gpus_by_reason"]:
         yield "GPUs:"
         yield from map(_reason_line, zone["gpus_by_reason"])

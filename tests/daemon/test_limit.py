@@ -31,7 +31,7 @@ def test_a_limit_cuts_caps_and_survives_a_reload_and_a_crash(tmp_path):
             assert limit(site) == listed
             gateway.stop(signal.SIGKILL)
 
-        assert limit(site) == f"{key}: 12.5 kW, once a gateway runs"
+        assert limit(site) == f"{listed}, once a gateway runs"
         with Gateway(site) as gateway:
             gateway.step()
             assert limit(site) == listed

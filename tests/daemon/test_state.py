@@ -1,18 +1,28 @@
 import asyncio
 
+import pytest
 from structlog.testing import capture_logs
 
+from coldaisle.config.errors import RunError
 from coldaisle.daemon.state import Saver, State
-from coldaisle.models.commands import Limit
+from coldaisle.models.commands import Job, Limit
+from coldaisle.web.standing import Hold, Standing
+
+STANDING = Standing(
+    Hold(5.0, "ana", "a leak"),
+    ("zones.a.leak",),
+    (Limit("budgets.row", 5000.0),),
+    (Job("train", 8, 100.0, 60.0),),
+)
 
 
 async def test_a_failed_save_is_retried_with_no_change_and_logged_once(tmp_path, monkeypatch):
     monkeypatch.setattr("coldaisle.daemon.state._RETRY_S", 0.01)
-    trips, limits, tries = ("zones.a.leak",), (Limit("budgets.row", 5000.0),), asyncio.Queue()
+    tries = asyncio.Queue()
 
     def current():
         tries.put_nowait(None)
-        return trips, limits, None
+        return STANDING, None
 
     with State(tmp_path) as state, capture_logs() as lines:
         obstacle = tmp_path / "gateway.json.draft"
@@ -30,4 +40,12 @@ async def test_a_failed_save_is_retried_with_no_change_and_logged_once(tmp_path,
         running.cancel()
     assert [line["event"] for line in lines] == ["state_not_saved", "state_not_saved_ended"]
     with State(tmp_path) as state:
-        assert (state.trips, state.limits) == (trips, limits)
+        assert state.standing == STANDING
+
+
+@pytest.mark.parametrize("change", [{"version": 2}, {"hold": "yes"}])
+def test_a_hold_that_cannot_be_read_is_not_taken_for_none(tmp_path, change):
+    with State(tmp_path) as state:
+        state.memory.put("standing", STANDING.to_entry() | change)
+        with pytest.raises(RunError, match="cannot be read"):
+            _ = state.standing

@@ -1,0 +1,283 @@
+# promtool test rules alerts.test.yml
+# In each, the instance "ok" is just inside the limit and must stay quiet.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="coldaisle",instance="ok"}', values: 1+0x3}
+      - {series: 'up{job="coldaisle",instance="gw"}', values: 0+0x3}
+    alert_rule_test:
+      - {alertname: ColdaisleGatewayDown, eval_time: 0m}
+      - alertname: ColdaisleGatewayDown
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: critical}
+            exp_annotations:
+              summary: "The gateway does not answer"
+              description: "Setpoints stay where it left them, and GPU leases run out. See `systemctl status coldaisle`."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_build_info{job="coldaisle",instance="ok",site="other"}', values: 1+0x3}
+      - {series: 'coldaisle_build_info{job="coldaisle",instance="gw",site="hall"}', values: 1+0x3}
+      - {series: 'coldaisle_mode{job="coldaisle",instance="ok",mode="standby"}', values: 0+0x3}
+      - {series: 'coldaisle_mode{job="coldaisle",instance="gw",mode="standby"}', values: 1+0x3}
+      - {series: 'coldaisle_build_info{job="coldaisle",instance="spare",site="other"}', values: 1+0x3}
+      - {series: 'coldaisle_mode{job="coldaisle",instance="spare",mode="standby"}', values: 1+0x3}
+    alert_rule_test:
+      - {alertname: ColdaisleNoLeader, eval_time: 0m}
+      - alertname: ColdaisleNoLeader
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {site: hall, severity: critical}
+            exp_annotations:
+              summary: "Every gateway of hall is a standby"
+              description: "Nothing controls the hall. Check the election's store."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_stale{job="coldaisle",instance="ok"}', values: 0+0x3}
+      - {series: 'coldaisle_stale{job="coldaisle",instance="gw"}', values: 1+0x3}
+      - {series: 'coldaisle_mode{job="coldaisle",instance="ok",mode="standby"}', values: 0+0x3}
+      - {series: 'coldaisle_mode{job="coldaisle",instance="gw",mode="standby"}', values: 0+0x3}
+      - {series: 'coldaisle_stale{job="coldaisle",instance="spare"}', values: 1+0x3}
+      - {series: 'coldaisle_mode{job="coldaisle",instance="spare",mode="standby"}', values: 1+0x3}
+    alert_rule_test:
+      - {alertname: ColdaisleNotStepping, eval_time: 0m}
+      - alertname: ColdaisleNotStepping
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: critical}
+            exp_annotations:
+              summary: "The gateway answers, but takes no steps"
+              description: "The hall's figures are absent until it does. See its log."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_trips{job="coldaisle",instance="ok"}', values: 0+0x2}
+      - {series: 'coldaisle_trips{job="coldaisle",instance="gw"}', values: 1+0x2}
+    alert_rule_test:
+      - alertname: ColdaisleTripped
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: critical}
+            exp_annotations:
+              summary: "A trip is latched"
+              description: "See `coldaisle status`. Once the cause is gone, run `coldaisle clear`."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_zone_fail_safe{job="coldaisle",instance="ok",zone="a"}', values: 0+0x3}
+      - {series: 'coldaisle_zone_fail_safe{job="coldaisle",instance="gw",zone="a"}', values: 1+0x3}
+    alert_rule_test:
+      - {alertname: ColdaisleFailSafe, eval_time: 0m}
+      - alertname: ColdaisleFailSafe
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, zone: a, severity: critical}
+            exp_annotations:
+              summary: "Zone a is in fail-safe"
+              description: "Its readings are not trusted. See `coldaisle explain` for the zone."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_not_handed_back{job="coldaisle",instance="ok"}', values: 0+0x2}
+      - {series: 'coldaisle_not_handed_back{job="coldaisle",instance="gw"}', values: 2+0x2}
+    alert_rule_test:
+      - alertname: ColdaisleNotHandedBack
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: critical}
+            exp_annotations:
+              summary: "A hold could not hand everything back"
+              description: "`coldaisle status` names what is left. It is tried again every 30 s."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_budget_power_watts{job="coldaisle",instance="ok",budget="row"}', values: 8000+0x3}
+      - {series: 'coldaisle_budget_power_watts{job="coldaisle",instance="gw",budget="row"}', values: 8100+0x3}
+      - {series: 'coldaisle_budget_limit_watts{job="coldaisle",instance="ok",budget="row"}', values: 8000+0x3}
+      - {series: 'coldaisle_budget_limit_watts{job="coldaisle",instance="gw",budget="row"}', values: 8000+0x3}
+    alert_rule_test:
+      - {alertname: ColdaisleOverBudget, eval_time: 0m}
+      - alertname: ColdaisleOverBudget
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, budget: row, severity: critical}
+            exp_annotations:
+              summary: "Budget row is over its limit"
+              description: "Caps cannot meet the limit, or the gateway is held or in shadow."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_zone_inlet_celsius{job="coldaisle",instance="ok",zone="a"}', values: 31+0x3}
+      - {series: 'coldaisle_zone_inlet_celsius{job="coldaisle",instance="gw",zone="a"}', values: 31.5+0x3}
+      - {series: 'coldaisle_zone_inlet_trip_celsius{job="coldaisle",instance="ok",zone="a"}', values: 32+0x3}
+      - {series: 'coldaisle_zone_inlet_trip_celsius{job="coldaisle",instance="gw",zone="a"}', values: 32+0x3}
+    alert_rule_test:
+      - {alertname: ColdaisleInletNearTrip, eval_time: 0m}
+      - alertname: ColdaisleInletNearTrip
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, zone: a, severity: critical}
+            exp_annotations:
+              summary: "Zone a is within 1 K of its trip"
+              description: "Check its cooling units."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_model_distrusted{job="coldaisle",instance="ok"}', values: 0+0x3}
+      - {series: 'coldaisle_model_distrusted{job="coldaisle",instance="gw"}', values: 1+0x3}
+    alert_rule_test:
+      - {alertname: ColdaisleModelDistrusted, eval_time: 0m}
+      - alertname: ColdaisleModelDistrusted
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: critical}
+            exp_annotations:
+              summary: "The controller has handed back by itself"
+              description: "Its model no longer fits the hall. See the events in its log."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_zone_inlet_celsius{job="coldaisle",instance="ok",zone="a"}', values: 28+0x12}
+      - {series: 'coldaisle_zone_inlet_celsius{job="coldaisle",instance="gw",zone="a"}', values: 28.5+0x12}
+      - {series: 'coldaisle_zone_inlet_aim_celsius{job="coldaisle",instance="ok",zone="a"}', values: 27+0x12}
+      - {series: 'coldaisle_zone_inlet_aim_celsius{job="coldaisle",instance="gw",zone="a"}', values: 27+0x12}
+    alert_rule_test:
+      - {alertname: ColdaisleInletWarm, eval_time: 9m}
+      - alertname: ColdaisleInletWarm
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, zone: a, severity: warning}
+            exp_annotations:
+              summary: "Zone a stays over its aim"
+              description: "Its cooling may have run out. See `coldaisle explain` for the zone."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_gpus_throttling{job="coldaisle",instance="ok"}', values: 0+0x4}
+      - {series: 'coldaisle_gpus_throttling{job="coldaisle",instance="gw"}', values: 3+0x4}
+    alert_rule_test:
+      - {alertname: ColdaisleGpusThrottling, eval_time: 1m}
+      - alertname: ColdaisleGpusThrottling
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: warning}
+            exp_annotations:
+              summary: "GPUs are throttling"
+              description: "`coldaisle status` names them."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_gpus_degrading{job="coldaisle",instance="ok"}', values: 0+0x32}
+      - {series: 'coldaisle_gpus_degrading{job="coldaisle",instance="gw"}', values: 1+0x32}
+    alert_rule_test:
+      - {alertname: ColdaisleGpusDegrading, eval_time: 29m}
+      - alertname: ColdaisleGpusDegrading
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: warning}
+            exp_annotations:
+              summary: "Some GPUs are cooled worse than before"
+              description: "Look for dust or a failed fan. `coldaisle status` names them."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_readings{job="coldaisle",instance="ok",kind="gpus",quality="good"}', values: 16+0x12}
+      - {series: 'coldaisle_readings{job="coldaisle",instance="gw",kind="gpus",quality="good"}', values: 8+0x12}
+      - {series: 'coldaisle_readings{job="coldaisle",instance="ok",kind="gpus",quality="stale"}', values: 0+0x12}
+      - {series: 'coldaisle_readings{job="coldaisle",instance="gw",kind="gpus",quality="stale"}', values: 8+0x12}
+    alert_rule_test:
+      - {alertname: ColdaisleReadingsUntrusted, eval_time: 9m}
+      - alertname: ColdaisleReadingsUntrusted
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, kind: gpus, severity: warning}
+            exp_annotations:
+              summary: "Some readings of gpus are not trusted"
+              description: "`coldaisle check --probe` finds the cause."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_levers{job="coldaisle",instance="ok",kind="actuators",holder="refused"}', values: 0+0x7}
+      - {series: 'coldaisle_levers{job="coldaisle",instance="gw",kind="actuators",holder="refused"}', values: 1+0x7}
+    alert_rule_test:
+      - {alertname: ColdaisleWritesRefused, eval_time: 4m}
+      - alertname: ColdaisleWritesRefused
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, kind: actuators, holder: refused, severity: warning}
+            exp_annotations:
+              summary: "Writes to actuators do not read back"
+              description: "The device refuses, clamps or ignores them."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_pool_late_ratio{job="coldaisle",instance="ok",pool="chat",objective="tpot"}', values: 0.01+0x17}
+      - {series: 'coldaisle_pool_late_ratio{job="coldaisle",instance="gw",pool="chat",objective="tpot"}', values: 0.03+0x17}
+      - {series: 'coldaisle_pool_allowed_late_ratio{job="coldaisle",instance="ok",pool="chat"}', values: 0.005+0x17}
+      - {series: 'coldaisle_pool_allowed_late_ratio{job="coldaisle",instance="gw",pool="chat"}', values: 0.005+0x17}
+    alert_rule_test:
+      - {alertname: ColdaisleLatencyMissed, eval_time: 14m}
+      - alertname: ColdaisleLatencyMissed
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, pool: chat, severity: warning}
+            exp_annotations:
+              summary: "Pool chat misses its time per token"
+              description: "It spends its violation budget over four times too fast."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_plan_failing{job="coldaisle",instance="ok"}', values: 0+0x7}
+      - {series: 'coldaisle_plan_failing{job="coldaisle",instance="gw"}', values: 1+0x7}
+    alert_rule_test:
+      - {alertname: ColdaislePlannerFailing, eval_time: 4m}
+      - alertname: ColdaislePlannerFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: warning}
+            exp_annotations:
+              summary: "The planner finds no plan"
+              description: "Cooling follows the last plan, and then goes to its safe values."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_step_lateness_seconds_sum{job="coldaisle",instance="ok"}', values: 0+1x12}
+      - {series: 'coldaisle_step_lateness_seconds_sum{job="coldaisle",instance="gw"}', values: 0+30x12}
+      - {series: 'coldaisle_step_lateness_seconds_count{job="coldaisle",instance="ok"}', values: 0+30x12}
+      - {series: 'coldaisle_step_lateness_seconds_count{job="coldaisle",instance="gw"}', values: 0+30x12}
+    alert_rule_test:
+      - {alertname: ColdaisleStepsLate, eval_time: 9m}
+      - alertname: ColdaisleStepsLate
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: warning}
+            exp_annotations:
+              summary: "Control steps begin late"
+              description: "The gateway's machine is short of CPU."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_journal_paused{job="coldaisle",instance="ok"}', values: 0+0x7}
+      - {series: 'coldaisle_journal_paused{job="coldaisle",instance="gw"}', values: 1+0x7}
+    alert_rule_test:
+      - {alertname: ColdaisleJournalPaused, eval_time: 4m}
+      - alertname: ColdaisleJournalPaused
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: warning}
+            exp_annotations:
+              summary: "Steps go unrecorded"
+              description: "Control goes on. `coldaisle status` gives the cause, usually a full disk."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_election_failing{job="coldaisle",instance="ok"}', values: 0+0x4}
+      - {series: 'coldaisle_election_failing{job="coldaisle",instance="gw"}', values: 1+0x4}
+    alert_rule_test:
+      - {alertname: ColdaisleElectionFailing, eval_time: 1m}
+      - alertname: ColdaisleElectionFailing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: warning}
+            exp_annotations:
+              summary: "The leader election is in trouble"
+              description: "`coldaisle status` gives the cause."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_mode{job="coldaisle",instance="ok",mode="held"}', values: 0+0x242}
+      - {series: 'coldaisle_mode{job="coldaisle",instance="gw",mode="held"}', values: 1+0x242}
+    alert_rule_test:
+      - {alertname: ColdaisleHeldLong, eval_time: 239m}
+      - alertname: ColdaisleHeldLong
+        eval_time: 241m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, mode: held, severity: warning}
+            exp_annotations:
+              summary: "The site has been held for four hours"
+              description: "Nothing acts on trips or power limits until `coldaisle resume`."

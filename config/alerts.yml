@@ -1,0 +1,142 @@
+# Alert rules for Prometheus. They expect the scrape job to be named "coldaisle".
+groups:
+  - name: coldaisle
+    rules:
+      - alert: ColdaisleGatewayDown
+        expr: up{job="coldaisle"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway does not answer"
+          description: "Setpoints stay where it left them, and GPU leases run out. See `systemctl status coldaisle`."
+      - alert: ColdaisleNoLeader
+        expr: min by (site) (coldaisle_build_info * on (job, instance) group_left coldaisle_mode{mode="standby"}) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Every gateway of {{ $labels.site }} is a standby"
+          description: "Nothing controls the hall. Check the election's store."
+      - alert: ColdaisleNotStepping
+        expr: coldaisle_stale == 1 and on (job, instance) coldaisle_mode{mode="standby"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway answers, but takes no steps"
+          description: "The hall's figures are absent until it does. See its log."
+      - alert: ColdaisleTripped
+        expr: coldaisle_trips > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A trip is latched"
+          description: "See `coldaisle status`. Once the cause is gone, run `coldaisle clear`."
+      - alert: ColdaisleFailSafe
+        expr: coldaisle_zone_fail_safe == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Zone {{ $labels.zone }} is in fail-safe"
+          description: "Its readings are not trusted. See `coldaisle explain` for the zone."
+      - alert: ColdaisleNotHandedBack
+        expr: coldaisle_not_handed_back > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A hold could not hand everything back"
+          description: "`coldaisle status` names what is left. It is tried again every 30 s."
+      - alert: ColdaisleOverBudget
+        expr: coldaisle_budget_power_watts > coldaisle_budget_limit_watts
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Budget {{ $labels.budget }} is over its limit"
+          description: "Caps cannot meet the limit, or the gateway is held or in shadow."
+      - alert: ColdaisleInletNearTrip
+        expr: coldaisle_zone_inlet_celsius > coldaisle_zone_inlet_trip_celsius - 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Zone {{ $labels.zone }} is within 1 K of its trip"
+          description: "Check its cooling units."
+      - alert: ColdaisleModelDistrusted
+        expr: coldaisle_model_distrusted == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The controller has handed back by itself"
+          description: "Its model no longer fits the hall. See the events in its log."
+      - alert: ColdaisleInletWarm
+        expr: coldaisle_zone_inlet_celsius > coldaisle_zone_inlet_aim_celsius + 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Zone {{ $labels.zone }} stays over its aim"
+          description: "Its cooling may have run out. See `coldaisle explain` for the zone."
+      - alert: ColdaisleGpusThrottling
+        expr: coldaisle_gpus_throttling > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "GPUs are throttling"
+          description: "`coldaisle status` names them."
+      - alert: ColdaisleGpusDegrading
+        expr: coldaisle_gpus_degrading > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some GPUs are cooled worse than before"
+          description: "Look for dust or a failed fan. `coldaisle status` names them."
+      - alert: ColdaisleReadingsUntrusted
+        expr: sum without (quality) (coldaisle_readings{quality!="good"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some readings of {{ $labels.kind }} are not trusted"
+          description: "`coldaisle check --probe` finds the cause."
+      - alert: ColdaisleWritesRefused
+        expr: coldaisle_levers{holder="refused"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Writes to {{ $labels.kind }} do not read back"
+          description: "The device refuses, clamps or ignores them."
+      - alert: ColdaisleLatencyMissed
+        expr: coldaisle_pool_late_ratio{objective="tpot"} > ignoring (objective) 4 * coldaisle_pool_allowed_late_ratio
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} misses its time per token"
+          description: "It spends its violation budget over four times too fast."
+      - alert: ColdaislePlannerFailing
+        expr: coldaisle_plan_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The planner finds no plan"
+          description: "Cooling follows the last plan, and then goes to its safe values."
+      - alert: ColdaisleStepsLate
+        expr: rate(coldaisle_step_lateness_seconds_sum[5m]) / rate(coldaisle_step_lateness_seconds_count[5m]) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Control steps begin late"
+          description: "The gateway's machine is short of CPU."
+      - alert: ColdaisleJournalPaused
+        expr: coldaisle_journal_paused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Steps go unrecorded"
+          description: "Control goes on. `coldaisle status` gives the cause, usually a full disk."
+      - alert: ColdaisleElectionFailing
+        expr: coldaisle_election_failing == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The leader election is in trouble"
+          description: "`coldaisle status` gives the cause."
+      - alert: ColdaisleHeldLong
+        expr: coldaisle_mode{mode="held"} == 1
+        for: 4h
+        labels: {severity: warning}
+        annotations:
+          summary: "The site has been held for four hours"
+          description: "Nothing acts on trips or power limits until `coldaisle resume`."

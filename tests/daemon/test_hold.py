@@ -1,0 +1,107 @@
+"""Holds and announced jobs, against a real gateway and the simulated plant."""
+
+import asyncio
+import json
+import signal
+import time
+import urllib.request
+
+from coldaisle.journal.reader import read_events
+from coldaisle.journal.store import journal_path
+from coldaisle.web.client import ask
+from tests.support.agents import AgentProcess
+from tests.support.nvml import StandIn
+from tests.support.plant import running_plant
+from tests.support.processes import Gateway, invoke
+from tests.support.site_files import EXAMPLES, edited
+
+EVERY_KIND = {"units.ahu-1.setpoint", "units.ahu-2.setpoint", "gpu01/0.cap", "gpu01/0.clock"}
+
+
+def command(site, *arguments):
+    done = invoke(*arguments, "--config", site)
+    return done.stdout + (f"! {done.exception}" if done.exception else "")
+
+
+def test_a_hold_hands_back_and_stands_until_it_is_resumed(tmp_path):
+    with running_plant(tmp_path) as plant:
+        site = edited(
+            plant.site_file, tmp_path, {"control.period_s": 0.5, "control.plan_period_s": 1}
+        )
+        folder = plant.site.state_dir
+        job = {"name": "train", "gpus": 8, "start_s": time.time() + 7200, "duration_s": 60}
+        with Gateway(site, "--active") as gateway:
+            plant.wait_for(lambda state: set(state["held_keys"]) >= EVERY_KIND)
+            assert ask(folder, "POST", "announce", {"job": job})["problems"] == []
+            token = (folder / "operator.token").read_text().strip()
+            request = urllib.request.Request(
+                f"http://127.0.0.1:{gateway.event('listening')['port']}/api/v1/hold",
+                json.dumps({"who": "ana", "why": "smoke\n\x1b[2J"}).encode(),
+                {"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+            )
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                request
+            ) as reply:
+                answer = json.load(reply)
+            assert (answer["mode"], answer["problems"]) == ("held", [])
+            writes = plant.wait_for(lambda state: state["held"] == 0)["writes"]
+            assert r"by ana: smoke\n\x1b[2J" in command(site, "status")
+            assert "it notes the limit" in command(site, "limit", "budgets.row-1", 7.5)
+            assert gateway.reload()
+            gateway.step(2)
+            gateway.stop(signal.SIGKILL)
+
+        assert command(site, "status").startswith("coldaisle: NOT RUNNING\nheld since")
+        with Gateway(site, "--active") as gateway:
+            gateway.event("would_move")
+            status = json.loads(command(site, "status", "--json"))
+            assert (status["mode"], status["hold"]["who"]) == ("held", "ana")
+            assert [kept["name"] for kept in status["jobs"]] == ["train"]
+            assert gateway.page("/readyz") == gateway.page("/healthz") == "ok\n"
+            assert plant.state()["writes"] == writes
+
+            assert command(site, "resume", "--why", "a false alarm").startswith("Not held: the")
+            plant.wait_for(lambda state: set(state["held_keys"]) >= EVERY_KIND)
+            assert "7.5 kW" in command(site, "limit")
+            assert ask(folder, "POST", "withdraw", {"name": "train"})["jobs"] == []
+            gateway.stop(signal.SIGKILL)
+
+        assert "Everything is handed back" in command(site, "hold", "--why", "it crashed")
+        plant.wait_for(lambda state: state["held"] == 0)
+        assert command(site, "resume") == "Not held. No gateway is running.\n"
+
+    events = [event for _, event in read_events(journal_path(folder))]
+    holds = [event.message for event in events if event.kind == "order_hold"]
+    assert holds[0] == r"held, by ana (the operator's token, from 127.0.0.1): smoke\n\x1b[2J"
+    assert holds[1].endswith("(state_dir, with no gateway running): it crashed")
+    resumed = next(event.message for event in events if event.kind == "order_resume")
+    assert "(the control socket, as " in resumed and resumed.endswith(": a false alarm")
+
+
+async def test_a_hold_names_what_it_could_not_hand_back_and_tries_again(tmp_path):
+    gpus = StandIn(tmp_path, 8)
+    with AgentProcess(gpus.env, tmp_path, "--active") as agent:
+        changes = {
+            "state_dir": "state",
+            "control": {"period_s": 0.2, "lease_s": 600},
+            "servers.0.names": "box",
+            "servers.0.agent": f"http://127.0.0.1:{(port := await agent.port())}",
+            "servers.0.metrics": None,
+            "servers.0.max_slowdown": 0.1,
+        }
+        site = edited(EXAMPLES / "one-box.toml", tmp_path, changes)
+        with Gateway(site, "--active") as gateway:
+            gateway.until(lambda: all(gpus.ceilings_mhz))
+            agent.process.kill()
+            agent.process.wait()
+            answer = await asyncio.to_thread(command, site, "hold")
+            assert "! not handed back: " in answer and "box" in answer
+            assert gateway.metric("not_handed_back") == 1
+            assert "condition: CRITICAL" in gateway.page()
+            with AgentProcess(
+                gpus.env, tmp_path, "--active", "--listen", f"127.0.0.1:{port}"
+            ) as back:
+                await back.port()
+                assert "Everything is" in await asyncio.to_thread(command, site, "hold")
+                assert gateway.metric("not_handed_back") == 0
+                assert (gpus.caps_w, gpus.ceilings_mhz) == ([700] * 8, [None] * 8)

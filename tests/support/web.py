@@ -1,0 +1,67 @@
+"""The web application in this process, over a real loop and a simulated hall."""
+
+import contextlib
+from functools import cache
+
+import aiohttp
+
+from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.hall import Hall
+from coldaisle.drivers.sim.reference import reference_site
+from coldaisle.loop import Loop
+from coldaisle.offline import OfflineLoop
+from coldaisle.web.app import Listen, serve
+from coldaisle.web.board import Board
+from coldaisle.web.frame import Frame
+from tests.support.closed_loop import changed
+
+SITE = changed(reference_site(16), {"control.period_s": 2})
+
+
+@cache
+def inputs():
+    """Eighty seconds of (snapshot, plan), from a calm hall."""
+    layout = Layout(SITE)
+    hall, offline, steps = Hall(layout, "day", seed=1, hours=0.1), OfflineLoop(layout), []
+    for _ in range(40):
+        steps.append((hall.read(), offline.plan))
+        hall.apply(offline.step(steps[-1][0]).approved)
+        hall.advance(2.0)
+    return steps
+
+
+class Served:
+    def __init__(self, folder, site):
+        self.folder, self.now_s, self.port = folder, 0.0, None
+        self.loop = Loop(Layout(site.model_copy(update={"state_dir": folder})))
+        self.board = Board(self.loop.layout.site, lambda: self.now_s, active=True)
+
+    def step(self, count=1, tamper=lambda snapshot: snapshot):
+        for snapshot, plan in inputs()[self.board.steps :][:count]:
+            self.now_s, self.snapshot = snapshot.time_s, tamper(snapshot)
+            self.decision = self.loop.step(self.snapshot, plan)
+            self.board.publish(Frame.of(self.loop, self.decision, "active"))
+
+    def token(self, name="operator"):
+        return (self.folder / f"{name}.token").read_text().strip()
+
+    async def ask(self, path, method="GET", **options):
+        """The status, and the body as JSON or text."""
+        path = path if path.startswith("/") else f"/api/v1/{path}"
+        async with self.session.request(method, path, **options) as self.reply:
+            is_json = self.reply.content_type == "application/json"
+            return self.reply.status, await (self.reply.json() if is_json else self.reply.text())
+
+    async def get(self, path):
+        status, body = await self.ask(path)
+        assert status == 200, body
+        return body
+
+
+@contextlib.asynccontextmanager
+async def served(folder, site=SITE, tls=None, extensions=()):
+    it = Served(folder, site)
+    async with serve(it.board, Listen("127.0.0.1", 0, tls), extensions) as it.port:
+        it.url = f"http{'s' if tls else ''}://127.0.0.1:{it.port}"
+        async with aiohttp.ClientSession(it.url) as it.session:
+            yield it
