@@ -128,9 +128,9 @@ def variance_k2(gpu: Course, covariance: Floats, n: int, after_s: float, power_w
     # By AIR, SINK_R, SINK_B, LOG_TAU, SINK, FAST_R, FAST_B and SOAK_R.
     slopes = share, share * power_w, share * bend, by_tau, keep, power_w, bend, soak_w
     total = 0.0
-    for i in range(SIZE):
-        row = 0.5 * covariance[i, i, n] * slopes[i]
-        for j in range(i):
-            row += covariance[i, j, n] * slopes[j]
-        total += 2 * row * slopes[i]
+    for i, slope in enumerate(slopes):
+        row = 0.0
+        for j, other in enumerate(slopes):
+            row += covariance[i, j, n] * other
+        total += row * slope
     return max(total, 0.0) + AIR_DRIFT_K2_PER_S * after_s

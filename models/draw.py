@@ -36,7 +36,8 @@ class Draw:
 
     @property
     def at_top_clock_w(self) -> Floats:
-        return np.fmin(self.state.watts[1], self._layout.gpu_max_w)
+        top_w: Floats = np.fmin(self.state.watts[1], self._layout.gpu_max_w)
+        return top_w
 
     def update(self, time_s: float, gpus: GpuReadings, curve: PowerCurve) -> None:
         layout, keep = self._layout, math.exp((self.state.time_s - time_s) / _TAU_S)

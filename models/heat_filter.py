@@ -174,10 +174,11 @@ def _expect(
 @inlined
 def _correct(x: Floats, cov: Floats, cross: Floats, error_k: float, weight: float) -> None:
     for i in range(SIZE):
-        x[i] += cross[i] * (weight * error_k)
+        gain = cross[i] * weight
+        x[i] += gain * error_k
         for j in range(SIZE):
-            # In this order, the covariance stays exactly symmetric.
-            cov[i, j] -= cross[i] * cross[j] * weight
+            if j <= i:
+                cov[i, j] = cov[j, i] = cov[i, j] - gain * cross[j]
 
 
 @inlined
