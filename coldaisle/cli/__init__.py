@@ -17,6 +17,7 @@ from coldaisle.cli.discover import discover
 from coldaisle.cli.export import export
 from coldaisle.cli.hold import hold, resume
 from coldaisle.cli.init import init
+from coldaisle.cli.jobs import jobs
 from coldaisle.cli.keeper import keeper
 from coldaisle.cli.limit import limit
 from coldaisle.cli.place import place
@@ -55,6 +56,7 @@ app.command()(resume)
 app.command()(release)
 app.command()(clear)
 app.command()(limit)
+app.command()(jobs)
 app.command()(place)
 app.command()(plan)
 app.command()(export)
