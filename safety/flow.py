@@ -11,10 +11,12 @@ class Flow:
     def __init__(self, loop: CoolantLoop, wiring: Wiring, zone: int) -> None:
         self.trip_l_min = loop.flow_trip_l_min
         self._meters = wiring.of_units(Role.FLOW, zone)
+        # A site file always gives meters, but a log that is replayed may show none.
+        self._unmetered_l_min = 0.0 if self._meters else math.inf
 
     def read(self, points: Points) -> tuple[float, float]:
         """L/min, and its age. NaN where an unread meter could decide whether it is enough."""
-        total_l_min, age_s, unread = 0.0, 0.0, False
+        total_l_min, age_s, unread = self._unmetered_l_min, 0.0, False
         for meter, running in self._meters:
             if not math.isnan(points.sensor[meter]):
                 total_l_min += points.sensor[meter]

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from coldaisle.config.layout import Layout
 from coldaisle.journal.codec import flatten
 from coldaisle.models.commands import Orders, Proposal
-from coldaisle.models.snapshot import Holder, Quality
+from coldaisle.models.snapshot import Holder, Quality, Snapshot
+from coldaisle.safety.interlock import Interlock
 from coldaisle.safety.verdict import Verdict
 from tests.safety.rig import POINT, SERVERS, SITE, UNIT, ZONE, Rig
 from tests.safety.test_interlock_property import spoil, wild
@@ -50,6 +52,7 @@ LIQUID = {
 }
 SETPOINT, PUMP = 0, 1
 DEW, FLOWS = "zones.rack.dew_point", ("units.c1.flow", "units.c2.flow")
+NOTHING = Proposal(None, (), None, None, None)
 FLAT_OUT = {"cap_w": 700, "mhz": 1980}
 
 
@@ -210,6 +213,16 @@ def test_a_silent_cdu_does_not_vouch_for_its_flow_until_the_reading_is_stale():
     assert caps(rig) == CUT
 
 
+def test_a_replayed_log_without_flow_is_not_low_flow():
+    site = liquid().layout.site
+    units = {name: unit.model_copy(update={"flow": None}) for name, unit in site.units.items()}
+    layout = Layout(site.model_copy(update={"units": units}))
+    interlock = Interlock(layout)
+    for time_s in 0, 2, 4:
+        approved = interlock.review(Snapshot.blank(layout, time_s), NOTHING)
+    assert not interlock.trips and Verdict.CUT not in approved.gpu_verdict
+
+
 def test_warm_coolant_holds_the_gpus_on_it_and_a_fire_holds_all_in_the_room():
     rig = liquid()
     rig.air_follows = False
@@ -230,9 +243,9 @@ def test_a_restart_keeps_the_cut():
     second.step(**FLAT_OUT)
     assert caps(second) == CUT
     second.screen.state, second.interlock.state = first.screen.state, first.interlock.state
-    snapshot, nothing = first.snapshot(), Proposal(None, (), None, None, None)
+    snapshot = first.snapshot()
     np.testing.assert_equal(
-        *(flatten(r.interlock.review(r.screen.apply(snapshot), nothing)) for r in (first, second))
+        *(flatten(r.interlock.review(r.screen.apply(snapshot), NOTHING)) for r in (first, second))
     )
 
 
