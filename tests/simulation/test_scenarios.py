@@ -1,4 +1,4 @@
-"""Short, small runs of each scenario. benchmarks/savings.py runs them at full size."""
+"""Short, small runs of each scenario. `make bench` runs them at full size."""
 
 import json
 import subprocess

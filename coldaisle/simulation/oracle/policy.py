@@ -18,7 +18,7 @@ from coldaisle.simulation.twin import SteadyHall
 # As often as 96 writes a day allow, and for as long as it then takes the air to answer.
 _COOLING_PERIOD_S, _COOLING_AHEAD_S = 900.0, 1200.0
 # The cooling is set for engines at this clock and draw, which the busiest minutes seldom pass.
-_BUSY_CLOCK, _BUSY_DRAW = 0.78, 0.86
+_BUSY_CLOCK, _BUSY_DRAW = 0.925, 0.86
 _GPU_SPARE_K = 1.5
 
 

@@ -14,15 +14,15 @@ from coldaisle.simulation.speeds import speeds_at
 
 _SPEEDS_PERIOD_S = 60.0
 _SHORT_EDGES = np.append(np.sqrt(SHORT_OUTPUTS[1:] * SHORT_OUTPUTS[:-1]), 1.2 * SHORT_OUTPUTS[-1])
-_START_PRICE_J = 1500.0
+_START_PRICE_J = 1200.0
 # The weight of this period's arrivals, against the next one's, in what a clock is chosen for.
 _THIS_PERIOD = 0.75
-_TRIES, _JITTER_J = 6, 350.0
+_TRIES, _JITTER_J = 8, 350.0
 # By now the requests from before time 0, which upset the count of misses, have gone.
 _CLEAR_S = 45.0
 _WAKE_EARLY_S = 10.0
 # A waking instance may take this many more requests a second, and this share of a peer's batch.
-_FILL_PER_S, _FILL_SHARE_PER_S = 0.5, 0.02
+_FILL_PER_S, _FILL_SHARE_PER_S = 0.2, 0.012
 
 
 class Serving:
