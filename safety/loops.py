@@ -112,4 +112,5 @@ class ColdPlates:
         under_k: Floats = np.array([*(zone.cut_under_k for zone in zones), -math.inf])
         under_k = under_k[layout.gpu_zone]
         margin_k = np.fmin(gpus.margin_k, layout.gpu_throttle_c - gpus.temp_c)
-        return (under_k == math.inf) | (margin_k < under_k)
+        cut: Bools = (under_k == math.inf) | (margin_k < under_k)
+        return cut
