@@ -67,7 +67,7 @@ class WholeHall:
         )
 
     def formulate(self, kind):
-        return formulate(kind(self._part(self._example)), self._whole.shape, has_tariff=False)
+        return formulate(kind(self._part(self._example)), self._whole.shape)
 
     def given(self, request):
         """A row for each step."""

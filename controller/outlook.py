@@ -5,18 +5,12 @@ from typing import Protocol
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, fill, spread
+from coldaisle.config.arrays import Bools, Floats, Ints, fill, spread
 from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
 from coldaisle.controller.groups import Groups
-from coldaisle.controller.plan import (
-    STARTS_S,
-    STEPS_S,
-    GroupOutlook,
-    PlanRequest,
-    Range,
-    ZoneOutlook,
-)
+from coldaisle.controller.plan import GroupOutlook, PlanRequest, Range, ZoneOutlook
+from coldaisle.controller.precooling import DEEPEST_K, cold_w_per_k, energy_weight
 from coldaisle.controller.trial import Trial
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.cost import Tariff
@@ -30,7 +24,6 @@ _TRIP_SPARE_K = 1.5
 # One sick GPU is slowed by the allocator; it is not worth cooling a whole zone for.
 _HOT_SHARE = 0.02
 _FAR_K = 200.0
-_TARIFF_SAMPLES_S = STARTS_S + STEPS_S * np.linspace(0.05, 0.95, 10)[:, None]
 
 
 class SteadyHeat(Protocol):
@@ -77,11 +70,8 @@ class Situation:
 def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:
     room = _able_room(now.beliefs.room, now.air)
     room = replace(room, capacity_w=np.minimum(room.capacity_w, np.maximum(now.cooling_w, 1.0)))
-    weight = np.ones(len(STEPS_S))
-    if now.tariff:
-        weight = now.tariff.weight(now.snapshot.time_s + _TARIFF_SAMPLES_S).mean(axis=0)
-        weight /= weight.max()
-    zones = _zone_outlook(layout, now, room, now.setpoint.now[groups.zone_team], weight[-1])
+    weight = energy_weight(now.tariff, now.snapshot.time_s)
+    zones = _zone_outlook(layout, now, room, groups.zone_team, weight)
     return PlanRequest(
         time_s=now.snapshot.time_s,
         room=room,
@@ -106,10 +96,11 @@ def _able_room(room: Room, air: ZoneAir) -> Room:
 
 
 def _zone_outlook(
-    layout: Layout, now: Situation, room: Room, setpoint_c: Floats, last_weight: float
+    layout: Layout, now: Situation, room: Room, team: Ints, weight: Floats
 ) -> ZoneOutlook:
+    setpoint_c = now.setpoint.now[team]
     snapshot, air, on_return = now.snapshot, now.air, now.on_return.astype(float)
-    count, zones = len(layout.zones), layout.site.zones.values()
+    zones = layout.site.zones.values()
     envelopes = [envelope_of(zone) for zone in zones]
     aim_c = np.array([envelope.inlet_max_c for envelope in envelopes])
     trip_c = np.array([envelope.inlet_trip_c for envelope in envelopes])
@@ -122,22 +113,27 @@ def _zone_outlook(
     offset_k = np.where(np.isnan(air.setpoint_c), supply_c - setpoint_c + coil_k, offset_k)
     listed = layout.heat_by_zone(np.ones(len(layout.servers))) > 0
     rest_w = np.where(listed, 0, air.heat_w) / room.server_growth(supply_c + air.rise_k / 2)
+    outside_c = fill(air.outside_c, RATED_OUTSIDE_C)
+    inlet_aim_c = aim_c - _INLET_SPARE_K * (1 + on_return) - now.inlet_margin_k
+    warmest_c = np.minimum(
+        inlet_aim_c - air.rise_k, now.setpoint.high[team, -1] + offset_k - coil_k
+    )
     return ZoneOutlook(
         supply_c=supply_c,
-        return_c=supply_c + room.coil_drop_k(air.heat_w, air.fan),
         offset_k=offset_k,
         rise_k=air.rise_k,
-        outside_c=fill(air.outside_c, RATED_OUTSIDE_C),
+        outside_c=outside_c,
         rest_w=rest_w,
         peak_heat_w=air.peak_heat_w,
         low_heat_w=air.low_heat_w,
         on_return=on_return,
-        inlet_aim_c=aim_c - _INLET_SPARE_K * (1 + on_return) - now.inlet_margin_k,
+        inlet_aim_c=inlet_aim_c,
         inlet_limit_c=np.maximum(trip_c - _TRIP_SPARE_K, (aim_c + trip_c) / 2),
         supply_floor_c=fill(supply_floor_c(layout, snapshot), -_FAR_K),
         trial_c=fill(now.trial.setpoint_c, 0.0),
         trial_side=now.trial.side,
-        last_weight=np.full(count, last_weight),
+        cold_w_per_k=cold_w_per_k(weight, room, air, room.compressor_w(1, supply_c, outside_c)),
+        precool_floor_c=warmest_c - DEEPEST_K,
     )
 
 

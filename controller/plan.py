@@ -28,7 +28,6 @@ class Range:
 @dataclass(frozen=True)
 class ZoneOutlook:
     supply_c: Any
-    return_c: Any
     offset_k: Any
     """Where the supply settles, over what its setpoint implies."""
     rise_k: Any
@@ -46,8 +45,10 @@ class ZoneOutlook:
     """The setpoint on trial."""
     trial_side: Any
     """1 while a warmer setpoint is on trial, -1 while a colder one is, else 0."""
-    last_weight: Any
-    """The `energy_weight` of the last step."""
+    cold_w_per_k: Any
+    """At each step: what a K of colder supply is worth, as cold stored for a dearer time."""
+    precool_floor_c: Any
+    """A supply under this earns no more of that."""
 
 
 @dataclass(frozen=True)

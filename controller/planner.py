@@ -13,7 +13,6 @@ from coldaisle.controller.problem import formulate
 from coldaisle.controller.program import Program, Solution
 from coldaisle.controller.stage import Stage, UnsolvedError
 from coldaisle.models.commands import Why
-from coldaisle.models.cost import Tariff
 
 _IMMINENT_S = 240.0
 _HURRY_K = 0.5
@@ -36,7 +35,6 @@ _PRICES |= {"gpu_heat": "groups", "budget": "portions"}
 class Planner:
     def __init__(self, layout: Layout) -> None:
         self._layout, self._aim = layout, layout.site.economics.aim
-        self._has_tariff = Tariff(layout.site.economics).varies
         self._groups = Groups.of(layout)
         self._division = Division(self._groups)
         self._programs: list[Program[PlanRequest]] = []
@@ -83,7 +81,7 @@ class Planner:
         portion_w = division.portion_w(request)
         parts = [kind.part(request, portion_w) for kind in division.kinds]
         self._programs = self._programs or [
-            Program(formulate(Stage(part), kind.shape, self._has_tariff))
+            Program(formulate(Stage(part), kind.shape))
             for kind, part in zip(division.kinds, parts, strict=True)
         ]
         counts = {"zones": len(groups.zone_team), "teams": groups.teams, "groups": groups.count}
@@ -113,14 +111,14 @@ class Planner:
         self, request: PlanRequest, setpoint_c: Floats, inlet_c: Floats, price: dict[str, Floats]
     ) -> tuple[str, ...]:
         """For each zone, the limit that costs most, in words."""
-        groups, zones, weight = self._groups, request.zones, request.energy_weight[0]
+        groups, zones = self._groups, request.zones
         budget = spread(price["budget"], self._division.group_portions, 0).sum(axis=0)
         budget = np.fmax(group_max(budget, groups.zone, len(inlet_c)), 0)
         inlet, least = price["inlet_aim"] + price["inlet_limit"], 0 * budget + _BINDING_PRICE
         dearest = np.argmax((inlet, price["gpu_heat"], budget, price["dew_point"], least), axis=0)
         trying = (zones.trial_side != 0) & (np.abs(setpoint_c[:, -1] - zones.trial_c) < 0.25)
-        storing = (weight[0] < weight[-1]) & (setpoint_c[:, -1] - setpoint_c[:, 0] > _PRECOOLED_K)
-        storing &= setpoint_c[:, 0] < request.setpoint.now[groups.zone_team]
+        storing = setpoint_c[:, -1] - setpoint_c[:, 0] > _PRECOOLED_K
+        storing &= zones.cold_w_per_k[:, 0] > 0
         low_c, high_c = (
             bound[groups.zone_team, -1] for bound in (request.setpoint.low, request.setpoint.high)
         )
@@ -137,7 +135,7 @@ class Planner:
             if dearest[zone] == _INLET and inlet_c[zone] > aim_c + 0.2:
                 return f"the hottest {hottest} would {reached}, over the aim of {aim_c:g} °C"
             if dearest[zone] in (_INLET, _LEAST_POWER) and storing[zone]:
-                return f"cooling ahead of a time when the {self._aim} of energy is higher"
+                return f"cooling ahead of a time of higher {self._aim}"
             if dearest[zone] == _LEAST_POWER and at_top[zone]:
                 return "as warm as its setpoint may go"
             return (

@@ -1,6 +1,7 @@
 """The half-hour plan of one island: setpoints, fans, pumps and clocks for the least total energy.
 
     minimise    mean of (GPUs + rest of the servers + cooling) × the tariff + a price on each move
+                - the worth of cold that is stored for a dearer time
     over        each team's setpoint, each zone's fan or pump and each group's clock, at each step
     subject to  the room's dynamics, the levers' bounds, and these, all soft:
                 inlet aim, inlet limit, dew point, airflow, latency, GPU temperature, power budgets
@@ -37,7 +38,7 @@ _FAN_MOVE_PER_SHARE = 0.3
 _AIR_SPARE = 1.15
 
 
-def formulate(stage: Stage[PlanRequest], shape: Shape, has_tariff: bool) -> Stage[PlanRequest]:
+def formulate(stage: Stage[PlanRequest], shape: Shape) -> Stage[PlanRequest]:
     """Writes the problem into an empty stage, and returns it."""
     given, step_s = stage.inputs, stage.step_s
     room, zones, outlook = given.room, given.zones, given.groups
@@ -73,14 +74,8 @@ def formulate(stage: Stage[PlanRequest], shape: Shape, has_tariff: bool) -> Stag
     power_w, heat_w = draw(supply)
     total_w = ca.sum1(heat_w + room.cooling_power_w(heat_w, supply, zones.outside_c, fan))
     stage.cost += given.energy_weight * total_w * percent_per_w
-    if has_tariff:
-        before_c, return_c = stage.carry(
-            zones.return_c, lambda was_c: room.next_return_c(was_c, supply, heat_w, fan, step_s)
-        )
-        # Heat that the room stores is not saved but put off, to the price at the plan's end.
-        stored_w = room.heat_capacity_j_per_k * (return_c - before_c) / step_s
-        later_w = room.compressor_w(stored_w, zones.supply_c, zones.outside_c)
-        stage.cost += ca.dot(zones.last_weight - given.energy_weight, later_w) * percent_per_w
+    precooled_c = soft_max(supply, zones.precool_floor_c, 0.2)
+    stage.cost += ca.dot(zones.cold_w_per_k, precooled_c) * percent_per_w
 
     # A unit that holds its return air warms its supply as soon as the load drops.
     lull_k = room.coil_drop_k(soft_max(heat_w - zones.low_heat_w, 0, 100.0), fan)

@@ -20,8 +20,8 @@ class UnsolvedError(Exception):
 class Stage(Generic[Inputs]):
     """`example` is a dataclass of arrays that have three axes: case, row and step.
 
-    An array with one step holds for all. `inputs` is its twin, with a column of symbols for each array. Costs
-    and prices are rates: each step counts by its length.
+    An array with one step holds for all. `inputs` is its twin, with a column of symbols for each
+    array. Costs and prices are rates: each step counts by its length.
     """
 
     def __init__(self, example: Inputs) -> None:

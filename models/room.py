@@ -114,13 +114,6 @@ class Room:
         saturated_c = supply_c + step_s * (heat_w - self.capacity_w) / self.heat_capacity_j_per_k
         return soft_max(following_c, saturated_c, 0.2)
 
-    def next_return_c(
-        self, return_c: Any, supply_c: Any, heat_w: Any, fan: Any, step_s: float
-    ) -> Any:
-        """The room's mass, which is all that stores cold: C dT/dt = Q - ρ c V (T - T_supply)."""
-        target_c = supply_c + self.coil_drop_k(heat_w, fan)
-        return target_c + (return_c - target_c) * _exp(-step_s * fan / self.return_tau_s)
-
     def starved_rise_k(self, heat_w: Any, fan: Any) -> Any:
         """Servers that draw more air than is supplied make it up from their own exhaust.
 
