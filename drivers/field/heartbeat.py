@@ -92,8 +92,9 @@ class Beat:
     def _next(self, now: float) -> float:
         if self._heartbeat.value is not None:
             return self._heartbeat.value
-        point = self._point
-        kind = point.table if isinstance(point, ModbusPoint) else point.object_type
+        point, kind = self._point, "number"
+        if isinstance(point, ModbusPoint | BacnetPoint):
+            kind = point.table if isinstance(point, ModbusPoint) else point.object_type
         if kind.startswith(("coil", "binary")):
             return int(now != 1)
         if kind.startswith("multi-state"):

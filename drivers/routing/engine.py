@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from coldaisle.drivers.exposition import MAX_PAGE_BYTES
 from coldaisle.drivers.polling import (
     HttpClient,
     NoAnswerError,
+    Reply,
     ScrapeError,
     read_at_most,
     status_error,
@@ -42,13 +43,13 @@ class _JsonClient(HttpClient):
     """Posts JSON in place of a form, and follows no redirect."""
 
     async def _request(
-        self, url: URL, max_bytes: int, form: Mapping[str, str] | None
-    ) -> tuple[int, bytes]:
-        method, headers = "GET" if form is None else "POST", self._authorization()
+        self, method: str, url: URL, max_bytes: int, data: object, headers: dict[str, str]
+    ) -> Reply:
+        method, headers = "GET" if data is None else "POST", headers | self._authorization()
         async with self._session.request(
-            method, url, json=form, headers=headers, ssl=self._tls, allow_redirects=False
+            method, url, json=data, headers=headers, ssl=self._tls, allow_redirects=False
         ) as response:
-            return response.status, await read_at_most(response, max_bytes)
+            return Reply(response.status, response.headers, await read_at_most(response, max_bytes))
 
 
 class Engine:
