@@ -43,15 +43,24 @@ class Search:
         self._wholes: dict[int, Result] = {}
 
     def find(self, guess: int) -> Answer:
+        retreat = 0
         while True:
             refused = min((n for n, r in self._wholes.items() if r.faults()), default=None)
             over = self._most + 1 if refused is None else refused
             carried = max((n for n in self._wholes if n < over), default=0)
+            self._calibrate(carried)
             likely = self._likely(carried, over, guess)
             if likely == carried and self._wholes:
                 break
             # Not even "none" is said on a projection alone.
-            self._verify(likely or min(self._peaks), carried, over)
+            likely = likely or min(self._peaks)
+            # Where peaks have promised too much, the long runs step down ever faster.
+            likely = min(likely, max(over - retreat, (carried + over + 1) // 2))
+            near = (likely, likely + self._step, likely - self._step)
+            counts = [n for n in near if carried < n < over][:2]
+            self._wholes |= zip(counts, self._run_whole(counts), strict=True)
+            if self._wholes[likely].faults():
+                retreat = 2 * (retreat + self._step)
         above = min((n for n in (*self._peaks, *self._wholes) if n > carried), default=None)
         refusal = None
         if above is not None and above in self._wholes:
@@ -83,14 +92,13 @@ class Search:
             self._peaks |= zip(counts, self._run_peak(counts), strict=True)
             reach *= 2
 
-    def _verify(self, likely: int, carried: int, over: int) -> None:
-        near = (likely, likely + self._step, likely - self._step)
-        counts = [n for n in near if carried < n < over][:2]
-        self._wholes |= zip(counts, self._run_whole(counts), strict=True)
-        whole, peak = self._wholes[likely], self._peaks[likely]
-        if whole.finished and peak.finished and whole.requests > peak.requests:
+    def _calibrate(self, carried: int) -> None:
+        """A refused run would not do: its overload spills into the hours that are taken as calm."""
+        both = [n for n in self._wholes if n <= carried and n in self._peaks]
+        if both:
+            whole, peak = self._wholes[max(both)], self._peaks[max(both)]
             # It also takes up what a short run loses by starting cold, so it may be negative.
-            self._calm_rate = (whole.missed - peak.missed) / (whole.requests - peak.requests)
+            self._calm_rate = (whole.missed - peak.missed) / max(whole.requests - peak.requests, 1)
 
     def _projected(self, peak: Result) -> float:
         calm_requests = max(peak.judged_requests - peak.requests, 0)

@@ -12,6 +12,7 @@ from coldaisle.capacity.trial import MOST_MISSED, Failure, Policy, Result, Trial
 from coldaisle.config.points import Point
 from coldaisle.config.site import Site
 from coldaisle.drivers.sim.reference import reference_site
+from coldaisle.replay.words import counted
 from coldaisle.workers import Run
 
 NAMES: dict[Policy, str] = {
@@ -64,7 +65,7 @@ class Study:
         def runs(hours: float, counts: Sequence[int]) -> list[Result]:
             span = "the day" if hours == 24 else f"{hours:g} h at the peak"
             trials = {
-                f"{NAMES[policy]}, {n:,} servers, {span}": self._trial(policy, n, hours)
+                f"{NAMES[policy]}, {counted(n, 'server')}, {span}": self._trial(policy, n, hours)
                 for n in counts
             }
             results = self._run(trials)

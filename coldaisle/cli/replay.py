@@ -49,6 +49,10 @@ def replay(
             help="What a column is: a role (inlet), a site-file key or a GPU field. Repeatable.",
         ),
     ] = None,
+    price: Annotated[float | None, typer.Option(help="USD per kWh.")] = None,
+    carbon: Annotated[float | None, typer.Option(help="kg of CO2e per kWh.")] = None,
+    capex: Annotated[float | None, typer.Option(help="USD for a GPU.")] = None,
+    pue: Annotated[float | None, typer.Option(help="For cooling that has no meter.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write a CSV row per GPU and step.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write a self-contained HTML report.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -60,6 +64,7 @@ def replay(
     from coldaisle.calibration.model import read_model
     from coldaisle.config.load import load_site
     from coldaisle.drivers.logs import ColumnMap, LogOptions
+    from coldaisle.economics.quote import Prices
     from coldaisle.logs import configure_logging
     from coldaisle.replay import run
     from coldaisle.replay.out import out_file
@@ -77,7 +82,8 @@ def replay(
         gpus=gpus,
         maps=tuple(map(ColumnMap.parse, maps or ())),
     )
-    site = load_site(config) if config else None
+    prices = Prices.of(capex=capex, price=price, carbon=carbon, pue=pue)
+    site = prices.applied_to(load_site(config) if config else None)
     given = read_model(model) if model else None
     console = Console(stderr=True)
     bar = Progress(

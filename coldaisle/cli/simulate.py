@@ -120,7 +120,7 @@ def _print_tables(title: str, entries: dict[str, "Entry"], lacking: list[str]) -
     # Figures are never cut short: controllers that do not fit go in a further table.
     across = max((console.width - _LABEL_WIDTH) // _COLUMN_WIDTH, 2)
     totals = total_rows(entries)
-    economics = words.rows(*(entry.economics for entry in entries.values()))
+    _energy, *economics = words.rows(*(entry.economics for entry in entries.values()))
     for first in range(0, len(names), across):
         columns = (Column(name, justify="right", no_wrap=True) for name in names[first:][:across])
         table = Table("", *columns, title=title)

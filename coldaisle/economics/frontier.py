@@ -13,13 +13,15 @@ from coldaisle.models.demand import Tally
 from coldaisle.models.latency import Pacing
 from coldaisle.replay.saving.gpus import serving_gpu_w
 
-_CLOCKS, _BATCHES = 25, np.geomspace(0.5, 2048, 97)
+_CLOCKS = 25
+# As shares of what an instance could carry at top clock, with no objective.
+_LOADS = np.linspace(0.02, 0.96, 189)
 
 
 @dataclass(frozen=True)
 class Frontier:
     """One instance in steady state. Each table has a row for each clock, slowest first, and a
-    column for each batch size, smallest first."""
+    column for each load, lightest first."""
 
     pool: str
     prompt_tokens: float
@@ -49,24 +51,26 @@ def frontiers(layout: Layout) -> Iterator[Frontier]:
         one, gpu = np.array([i]), layout.instance_first_gpu[[i]]
         engine, request = beliefs.engine.take(one), mix.take(one)
         pacing = Pacing.at(engine, request, np.linspace(engine.knee_clock, 1, _CLOCKS))
+        tokens_per_s = _LOADS / (pacing.step_s_per_request + pacing.prefill_s_per_request)[-1]
+        batch = pacing.steady_batch(tokens_per_s)
         gpu_w = serving_gpu_w(
             pacing,
-            _BATCHES,
+            batch,
             beliefs.decode_power[one],
             layout.gpu_max_w[gpu] * beliefs.curve.take(gpu).share(pacing.clock),
             layout.gpu_idle_w[gpu],
         )
         server = layout.servers[layout.instances[i].server].group
         instance_w = (gpu_w + server.rest_power_w / server.gpus) * len(layout.instances[i].slots)
-        tpot_s = pacing.tpot_s(_BATCHES)
-        strain = pacing.strain(pace.objective.take(one), pace.state.caution[[p]], _BATCHES)
+        tpot_s = pacing.tpot_s(batch)
+        strain = pacing.strain(pace.objective.take(one), pace.state.caution[[p]], batch)
         yield Frontier(
             pool=layout.pools[p],
             prompt_tokens=float(request.prompt_tokens[0]),
             output_tokens=float(request.output_tokens[0]),
             clock_mhz=np.broadcast_to(pacing.clock * layout.gpu_max_mhz[gpu], tpot_s.shape),
-            tokens_per_s=_BATCHES / tpot_s,
+            tokens_per_s=np.broadcast_to(tokens_per_s, tpot_s.shape),
             tpot_s=tpot_s,
-            joules_per_token=instance_w * tpot_s / _BATCHES,
+            joules_per_token=instance_w / tokens_per_s,
             keeps_objective=strain <= 1,
         )

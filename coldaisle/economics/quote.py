@@ -1,19 +1,56 @@
-"""The cost of one GPU, from figures that a buyer has before any hall exists."""
+"""Prices given as flags, and from them the cost of one GPU."""
 
 import math
 from dataclasses import asdict, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError
 
 from coldaisle.config.economics import Carbon, Economics, Price, Pue, Rent, Usd, Years
 from coldaisle.config.errors import InputError
 from coldaisle.config.section import Section
+from coldaisle.config.site import Site
 from coldaisle.economics import words
 from coldaisle.models.cost import HOURS_PER_YEAR, Figures, Operation, figures, hourly_usd
 
+_HINTS = {
+    "utilization": " (it is a share: 70% is 0.7)",
+    "overhead": " (it is a factor: 45% more than the GPU is 1.45)",
+    "carbon": " (it is in kg: 400 g is 0.4)",
+}
 
-class Quote(Section):
+
+class _Flags(Section):
+    @classmethod
+    def of(cls, **flags: float | None) -> Self:
+        try:
+            return cls.model_validate(flags)
+        except ValidationError as error:
+            first = error.errors()[0]
+            flag, given = str(first["loc"][0]), first["input"]
+            wanted = "should be above 0" if given == 0 else first["msg"].removeprefix("Input ")
+            hint = _HINTS.get(flag, "")
+            raise InputError(f"--{flag.replace('_', '-')}: {wanted}, not {given:g}{hint}") from None
+
+
+class Prices(_Flags):
+    """Its fields are flags of `coldaisle replay`."""
+
+    capex: Usd | None
+    price: Price | None
+    carbon: Carbon | None
+    pue: Pue | None
+
+    def applied_to(self, site: Site | None) -> Site | None:
+        keys = ("capex_usd_per_gpu", "price_usd_per_kwh", "carbon_kg_per_kwh", "pue")
+        given = {key: v for key, (_, v) in zip(keys, self, strict=True) if v is not None}
+        if not given:
+            return site
+        site = site or Site()
+        return site.model_copy(update={"economics": site.economics.model_copy(update=given)})
+
+
+class Quote(_Flags):
     """Its fields are the flags of `coldaisle cost`."""
 
     capex: Usd
@@ -27,17 +64,6 @@ class Quote(Section):
     tokens_per_s: Annotated[float, Field(ge=1e-6, le=1e9)] | None = None
     rental: Rent | None = None
     carbon: Carbon | None = None
-
-    @classmethod
-    def of(cls, **flags: float | None) -> "Quote":
-        try:
-            return cls.model_validate(flags)
-        except ValidationError as error:
-            first = error.errors()[0]
-            flag, given = str(first["loc"][0]), first["input"]
-            wanted = "should be above 0" if given == 0 else first["msg"].removeprefix("Input ")
-            hint = _HINTS.get(flag, "")
-            raise InputError(f"--{flag.replace('_', '-')}: {wanted}, not {given:g}{hint}") from None
 
     def at(self, utilization: float) -> Figures:
         """Over a year. The GPU draws its full power whether or not it is at work."""
@@ -71,7 +97,7 @@ class Quote(Section):
         share = self.at(self.utilization).break_even_utilization
         if share is None or self.rental is None:
             return []
-        rent = f"renting at {words.usd(self.rental)} an hour"
+        rent = f"renting at ${self.rental:,g} an hour"
         if share > 1:
             return [f"Owning costs more than {rent}, even at full use."]
         cheaper = "owning" if self.utilization > share else "renting"
@@ -103,10 +129,3 @@ class Quote(Section):
             tokens_per_s=self.tokens_per_s or math.nan,
             on_time_share=1,
         )
-
-
-_HINTS = {
-    "utilization": " (it is a share: 70% is 0.7)",
-    "overhead": " (it is a factor: 45% more than the GPU is 1.45)",
-    "carbon": " (it is in kg: 400 g is 0.4)",
-}

@@ -22,11 +22,19 @@ def economics_sections(
     notes = dict.fromkeys(note for one in columns.values() for note in one["notes"])
     meaning = (
         "Goodput counts the tokens of requests that kept their objective. A useful GPU-hour is "
-        "one at work, so a slower clock raises utilisation: compare by the cost of tokens."
+        "one at work, so slowing GPUs raises utilisation and resting them lowers it: to compare "
+        "two ways of running, use the cost of tokens."
     )
-    table = Table("Over the whole run", ("", *columns), words.rows(*columns.values()))
+    rows = words.rows(*columns.values())
+    known = [row for row in rows if set(row[1:]) != {"unknown"}]
+    unknown = "; ".join(row[0] for row in rows if row not in known)
+    parts: list[Part] = [
+        Table("Over the whole run", ("", *columns), known),
+        meaning,
+        Points("Not measured", [*notes, *([f"Unknown: {unknown}."] if unknown else [])]),
+    ]
     return {
-        "Economics": [table, " ".join([meaning, *notes])] if columns else [],
+        "Economics": parts if columns else [],
         _FRONTIER: list(_frontier_parts(layout)) if layout else [],
     }
 
@@ -37,12 +45,12 @@ def cost_page(quote: Quote, layout: Layout) -> Page:
     curves = [Curve("Owning", 100 * shares, owning)]
     if quote.rental:
         curves.append(Curve("Renting", 100 * shares, np.full(len(shares), quote.rental)))
-    given = ", ".join(f"{k.replace('_', ' ')} {v:,g}" for k, v in quote if v is not None)
+    given = " ".join(f"--{k.replace('_', '-')} {v:g}" for k, v in quote if v is not None)
     at = f"at {quote.utilization:.0%} utilisation"
     return Page(
         title="What one GPU costs",
         badge="From the figures given: nothing was measured",
-        subtitle=f"{given.capitalize()}.",
+        subtitle=f"coldaisle cost {given}",
         figures=[Figure(label, text, at) for label, text in rows if label.startswith("Cost of")],
         verdict=[Points("Own or rent?", quote.verdict())],
         sections={
@@ -61,23 +69,23 @@ def _frontier_parts(layout: Layout) -> Iterator[Part]:
             yield (
                 f"Modelled, not measured: one instance of the site {layout.site.name} in steady "
                 f"state, with requests of {one.prompt_tokens:,.0f} prompt and "
-                f"{one.output_tokens:,.0f} output tokens, without cooling. Along each clock's "
-                "curve the load rises until the objective is at risk. No clock and load is both "
-                "quicker and cheaper than a point on the frontier."
+                f"{one.output_tokens:,.0f} output tokens, without cooling. Each thin curve is one "
+                "load, from the top clock down to the slowest that keeps the objective. No clock "
+                "and load is both quicker and cheaper than a point on the frontier."
             )
         if one.keeps_objective.any():
-            curves = [_curve("Frontier", one, one.best), *_clock_curves(one)]
+            curves = [_curve("Frontier", one, one.best), *_load_curves(one)]
             x_title = "Mean time per output token (ms)"
             yield Plot(f"Pool {one.pool}", "joules per output token", x_title, curves, log_y=True)
         else:
             yield f"Pool {one.pool} keeps its objective at no clock, by its model table."
 
 
-def _clock_curves(one: Frontier) -> Iterator[Curve]:
-    top = len(one.clock_mhz) - 1
-    for row in (top, top // 2, 0):
-        if one.keeps_objective[row].any():
-            yield _curve(f"{one.clock_mhz[row, 0]:,.0f} MHz", one, (row, one.keeps_objective[row]))
+def _load_curves(one: Frontier) -> Iterator[Curve]:
+    loads = np.flatnonzero(one.keeps_objective.any(axis=0))
+    for load in np.unique(loads[(len(loads) * np.array([0.1, 0.3, 0.6])).astype(int)]):
+        name = f"{one.tokens_per_s[0, load]:,.0f} tokens/s"
+        yield _curve(name, one, (one.keeps_objective[:, load], load))
 
 
 def _curve(name: str, one: Frontier, points: tuple[Any, Any]) -> Curve:

@@ -35,13 +35,16 @@ class Line:
     def plain(cls, name: str, time_s: Floats, value: Floats) -> "Line":
         return cls(name, time_s, value, value, value)
 
-    def smoothed(self, points: int) -> "Line":
-        """The means of about this many runs of its points, with no band."""
+    def smoothed(self, points: int, peaks: bool) -> "Line":
+        """The means or the peaks of about this many runs of its points, with no band."""
         known = np.isfinite(self.value)
         starts = np.arange(0, known.sum(), max(known.sum() // points, 1))
         sizes = np.diff(starts, append=known.sum())
-        means = (np.add.reduceat(row[known], starts) / sizes for row in (self.time_s, self.value))
-        return Line.plain(self.name, *means)
+        time_s, mean = (
+            np.add.reduceat(v[known], starts) / sizes for v in (self.time_s, self.value)
+        )
+        peak = np.maximum.reduceat(self.high[known], starts)
+        return Line.plain(self.name, time_s, peak if peaks else mean)
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,10 @@ from coldaisle.report.trace import Trace, average, highest, lowest
 from coldaisle.safety.verdict import Verdict
 
 _MAP_ROWS, _MAP_BUCKETS = 32, 300
-# Three quantiles of each of: power without control, power with it, setpoint and fan.
-_WINDOW_COLUMNS = 12
+COOLING = ("setpoint", "fan", "coolant", "pump")
+_ESTIMATED = ("without", "with", *COOLING)
+# Three quantiles of each.
+_WINDOW_COLUMNS = 3 * len(_ESTIMATED)
 _MOST_MOVES = 100
 _MOST_SERIES = 28
 _UNCHANGED = (Verdict.APPROVED, Verdict.NOT_PROPOSED)
@@ -69,7 +71,7 @@ class Recorder:
 
     def estimated(self, name: str, key: str) -> Line:
         """One of the saving estimate's series, in its range."""
-        i, mean = 3 * ("without", "with", "setpoint", "fan").index(key), self._estimates.mean
+        i, mean = 3 * _ESTIMATED.index(key), self._estimates.mean
         return Line(name, self._estimates.time_s, mean[:, i + 1], mean[:, i], mean[:, i + 2])
 
     def heat_map(self) -> list[Line]:
@@ -95,8 +97,11 @@ class Recorder:
         draws = np.broadcast_arrays(
             powers.without_w[0] / 1e3,
             powers.with_w[0] / 1e3,
-            average(np.atleast_2d(powers.settings.setpoint_c)),
-            average(np.atleast_2d(powers.settings.fan)) * 100,
+            *(
+                average(np.atleast_2d(values)[:, zones])
+                for zones in (~powers.liquid, powers.liquid)
+                for values in (powers.settings.setpoint_c, 100 * powers.settings.fan)
+            ),
         )
         row = np.quantile(draws, (0.05, 0.5, 0.95), axis=1).T.ravel()
         self._estimates.add(clock_s - self._start_s, np.tile(row, (len(clock_s), 1)))
@@ -203,8 +208,10 @@ def _room_series(batch: Batch) -> dict[str, Floats]:
     series = {"inlet_c": highest(sensors[:, layout.sensors_with(Role.INLET)[0]])}
     read = batch.stack("decision.screened.actuators.value")
     approved = batch.stack("decision.approved.setting")
-    for lever in ("setpoint", "fan"):
-        mine = np.array([actuator.lever == lever for actuator in layout.actuators], bool)
+    liquid = layout.zone_is_liquid[layout.unit_zone]
+    kinds = [COOLING[(a.lever == "fan") + 2 * liquid[a.unit]] for a in layout.actuators]
+    for lever in COOLING:
+        mine = np.array([kind == lever for kind in kinds], bool)
         series |= _spread(lever, read[:, mine])
         series |= _spread(
             f"{lever}_approved", np.where(approved == approved, approved, read)[:, mine]

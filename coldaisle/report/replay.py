@@ -11,7 +11,7 @@ from coldaisle.report import verdict
 from coldaisle.report.economics import economics_sections
 from coldaisle.report.foresight import HORIZON_S, NOTICE_S
 from coldaisle.report.page import Chart, Line, Page, Part, Points, Table
-from coldaisle.report.recorder import Recorder
+from coldaisle.report.recorder import COOLING, Recorder
 
 _HOTTEST = 10
 _LINES_A_CHART = 7
@@ -151,7 +151,8 @@ def _writes(result: Result, recorder: Recorder) -> Iterator[Part]:
     if any(gpu["lowest_clock_mhz"] for gpu in result["by_gpu"]):
         lines = [_across(recorder, "Ceiling", "ceiling_mhz")]
         yield Chart("Clock ceiling", "MHz", [*lines, _across(recorder, "Recorded", "clock_mhz")])
-    for title, unit, key in (("Setpoint", "°C", "setpoint"), ("Fan speed", "%", "fan")):
+    titles = ("Setpoint", "°C"), ("Fan speed", "%"), ("Coolant setpoint", "°C"), ("Pump speed", "%")
+    for (title, unit), key in zip(titles, COOLING, strict=True):
         lines = [
             _across(recorder, "Approved", f"{key}_approved"),
             _across(recorder, "Recorded", key),

@@ -27,6 +27,7 @@ _CHARTS = {
 }
 # With more controllers than this, their wiggles and bands would hide one another.
 _MOST_IN_DETAIL, _SMOOTH_POINTS = 3, 72
+_PEAKS = ("budget_kw", "core_c", "throttling", "inlet_c")
 
 
 def simulation_page(
@@ -69,7 +70,7 @@ def _chart(title: str, unit: str, key: str, entries: dict[str, Entry]) -> Part:
     if key == "throttling" and not any((line.high > 0).any() for line in lines):
         return "No GPU throttled under any controller."
     if len(lines) > _MOST_IN_DETAIL:
-        lines = [line.smoothed(_SMOOTH_POINTS) for line in lines]
+        lines = [line.smoothed(_SMOOTH_POINTS, key in _PEAKS) for line in lines]
     return Chart(title, unit, lines)
 
 

@@ -34,7 +34,7 @@ def test_the_largest_count_is_found_wherever_it_lies_and_a_whole_day_proves_it(g
         answer, days = search(true_count, guess, calm_rate)
         assert answer.servers == true_count
         assert true_count == 0 or any(true_count in counts for counts in days)
-        assert len(days) <= 2
+        assert len(days) <= (3 if calm_rate > 0.005 else 2)
         if true_count < 64:
             assert (answer.refusal.servers, answer.refusal.faults) == (true_count + 1, ["latency"])
 
@@ -44,3 +44,17 @@ def test_a_large_hall_is_found_to_within_its_step():
     assert 1900 - 25 <= answer.servers <= 1900 + 5
     assert answer.refusal.servers - answer.servers <= 25
     assert len(days) <= 2
+
+
+def test_peaks_that_show_no_overload_do_not_mislead_it():
+    days = []
+
+    def whole(counts):
+        days.append(counts)
+        return [result(DAY, DAY * (0.2 if n > 41 else 0.003)) for n in counts]
+
+    def peak(counts):
+        return [result(PEAK, PEAK * 0.003) for _ in counts]
+
+    assert Search(peak, whole, 64, 1, 0.0025).find(40).servers == 41
+    assert len(days) <= 7

@@ -63,16 +63,15 @@ def test_a_meter_under_another_is_not_counted_twice():
     assert (meter.so_far()["power_kw"], meter.so_far()["pue"]) == pytest.approx((14, 14 / 12))
 
 
-def test_a_log_is_priced_by_a_file_of_prices_alone(tmp_path):
+def test_a_log_is_priced_by_flags(tmp_path):
     rows = [(*row, "H100 SXM") for row in heating(90, lambda _: 600)]
     log = write(tmp_path, table(rows, "timestamp,gpu,temp_c,power_w,name"))
-    (prices := tmp_path / "prices.toml").write_text("[economics]\nprice_usd_per_kwh = 2\npue = 1.5")
     bare, priced = (
         json.loads(invoke("replay", log, "--json", *more).stdout)["economics"]
-        for more in ((), ("--config", prices))
+        for more in ((), ("--price", 2, "--pue", 1.5))
     )
-    assert (bare["energy_kwh"], bare["energy_usd"]) == (pytest.approx(0.015), None)
-    assert priced["energy_usd"] == pytest.approx(0.015 * 1.5 * 2)
+    assert (bare["energy_kwh"], bare["energy_usd"]) == (pytest.approx(0.015, rel=0.01), None)
+    assert priced["energy_usd"] == pytest.approx(bare["energy_kwh"] * 1.5 * 2)
 
 
 def test_no_setting_beats_the_frontier_and_a_tighter_objective_shortens_it():

@@ -42,6 +42,8 @@ class Powers:
     untouched_gpus: int
     settings: Settings
     """With control."""
+    liquid: Bools
+    """Which of their zones are coolant loops."""
 
 
 class Window:
@@ -109,6 +111,7 @@ class Window:
             active,
             int(untouched.sum()),
             Settings(fill(settings.setpoint_c, air.setpoint_c), fill(settings.fan, air.fan)),
+            layout.zone_is_liquid,
         )
 
     def _usage(self) -> Usage:

@@ -3,6 +3,7 @@
 // Okabe and Ito's colours. Dashes tell lines apart as well.
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"];
 const DASHES = ["solid", "5px,2px", "2px,2px"];
+const LOG_TICKS = [0.01, 0.1, 1, 10, 100, 1000].flatMap((ten) => [1, 2, 3, 5].map((m) => m * ten));
 const UNITS = [["days", 86400], ["hours", 3600], ["minutes", 60], ["seconds", 1]];
 
 // Plotly reads tags in labels, and a name is only text.
@@ -24,22 +25,23 @@ function band(x, line) {
 }
 
 function lineTraces(chart, unit_s) {
-  const bands = [], lines = [];
+  // Among many lines, the first is drawn wider and on top.
+  const bands = [], lines = [], crowded = chart.lines.length > 3;
   chart.lines.forEach((line, i) => {
     const x = line.time_s.map((time_s) => time_s / unit_s), y = line.value;
     const color = COLOURS[i % COLOURS.length];
     const alone = (_, k) => (y[k - 1] ?? null) === null && (y[k + 1] ?? null) === null ? 5 : 0;
     bands.push({
-      ...band(x, line), legendgroup: i, showlegend: false, hoverinfo: "skip", mode: "lines",
+      ...band(x, line), legendgroup: i, legendrank: i + 1, showlegend: false, hoverinfo: "skip", mode: "lines",
       fill: "toself", fillcolor: color + "30", line: { width: 0.5, color: color + "30" },
     });
     lines.push({
-      x, y, legendgroup: i, name: asText(line.name), mode: "lines+markers",
-      line: { color, width: 1.6, dash: DASHES[i % DASHES.length] },
+      x, y, legendgroup: i, name: asText(line.name), mode: "lines+markers", legendrank: i + 1,
+      line: { color, width: crowded && !i ? 2.6 : 1.6, dash: DASHES[i % DASHES.length] },
       marker: { color, size: y.map(alone), opacity: 1, line: { width: 0 } },
     });
   });
-  return [...bands, ...lines];
+  return [...bands, ...(crowded ? lines.reverse() : lines)];
 }
 
 function mapTraces(chart, unit_s) {
@@ -80,7 +82,7 @@ function draw(element, chart, duration_s) {
       range: overTime ? [0, Math.max(duration_s, 1) / unit_s] : undefined,
       title: { text: chart.x_title ?? unit + " from the start", font: { size: 12 } },
     },
-    yaxis: isMap ? rows : { ...grid, automargin: true, ...(chart.log_y && { type: "log", dtick: "D2", minorloglabels: "complete" }) },
+    yaxis: isMap ? rows : { ...grid, automargin: true, ...(chart.log_y && { type: "log", tickvals: LOG_TICKS }) },
   }, { responsive: true, displayModeBar: false });
 }
 
