@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 WORKERS ?= auto
 
-.PHONY: bench demo setup test lint safety-coverage pins
+.PHONY: bench demo setup test lint safety-coverage scheduler-tests pins
 
 # A short closed-loop comparison on the built-in hall.
 demo: $(INSTALLED)
@@ -29,6 +29,13 @@ safety-coverage: $(INSTALLED)
 # The scoreboard in docs/results.md. It takes about an hour on 2 cores, and resumes if stopped.
 bench: $(INSTALLED)
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.scoreboard $(BENCH)
+
+# Placement under a real kube-scheduler and slurmctld, found through PATH. They get a network with
+# only loopback in it, where Slurm resolves no name until there is an address besides 127.0.0.1.
+scheduler-tests: $(INSTALLED)
+	unshare --net $$([ "$$(id -u)" = 0 ] || echo --map-current-user --keep-caps) sh -c \
+		'ip link set lo up && ip address add 127.0.0.2/8 dev lo && \
+		$(BIN)/pytest tests/schedulers/check_*.py'
 
 # Pins whatever is installed now.
 pins:
