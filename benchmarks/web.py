@@ -1,12 +1,15 @@
 """How much open pages and a stalled client delay the control step.
 
-Usage: python benchmarks/web.py [--gpus 10240] [--pages 50] [--steps 30] [--period 0.5]
+Usage: python benchmarks/web.py [--gpus 10240] [--pages 50] [--steps 30] [--period 2]
 
 The real loop steps through a simulated hall's readings, on the thread that serves the real
 application. Blocks of steps with and without clients alternate, and each step is timed from when
 it was due until it is published. The clients run in another process. Half of the pages wait for
 each step, and half ask at random moments, each for all that a page shows; Prometheus scrapes at
 every step; and one client asks without end and reads nothing.
+
+On a busy machine, "late + CPU" is the steadier figure: it leaves out the time that the step itself
+spent waiting for a core.
 """
 
 import argparse
@@ -97,12 +100,15 @@ async def measure(options, folder):
             ahead_s = snapshot.time_s - options.period - time.monotonic()
             board.due_s = snapshot.time_s
             await asyncio.sleep(board.due_s - board.clock())
-            late_s = board.clock() - board.due_s
+            late_s, began_s = board.clock() - board.due_s, time.thread_time()
             board.publish(Frame.of(loops[watched], loops[watched].step(snapshot, plan)))
             # The first block warms up, and in a block's first step the clients come or go.
             if number and i:
-                delays[watched].append((board.clock() - board.due_s, late_s))
+                cpu_s = time.thread_time() - began_s
+                delays[watched].append((board.clock() - board.due_s, cpu_s + late_s, late_s))
 
+    # The clients come before the watched loop's first step, and must find something to read.
+    boards[True].publish(Frame.of(first := Loop(layout), first.step(*inputs[0])))
     async with serve(boards[True], Listen("127.0.0.1", 0)) as port:
         flags = f"--visit={port}", f"--pages={options.pages}", f"--period={options.period}"
         pipe = asyncio.subprocess.PIPE
@@ -120,17 +126,13 @@ async def measure(options, folder):
     replies, largest = map(int, answer.split())
     print(f"{options.gpus:,} GPUs, {options.pages} pages: {replies:,} replies,", end=" ")
     print(f"the largest of {largest / 1e3:.0f} kB")
-    for watched, name in ((False, "alone"), (True, "watched")):
-        total_ms, late_ms = ([1e3 * s for s in part] for part in zip(*delays[watched], strict=True))
-        print(
-            f"{name:8} due to done: median {statistics.median(total_ms):.2f} ms, "
-            f"mean {statistics.mean(total_ms):.2f}; of which late: mean "
-            f"{statistics.mean(late_ms):.2f}, most {max(late_ms):.2f}"
-        )
-    ratios = [w / a for (a, _), (w, _) in zip(delays[False], delays[True], strict=True)]
-    means = [statistics.mean(total for total, _ in delays[watched]) for watched in (True, False)]
-    print(f"ratio: median of pairs {statistics.median(ratios):.3f}, of means", end=" ")
-    print(f"{means[0] / means[1]:.3f}")
+    for i, name in enumerate(("due to done", "late + CPU", "late")):
+        for average in (statistics.median, statistics.mean):
+            alone, watched = (1e3 * average(row[i] for row in delays[key]) for key in (False, True))
+            print(
+                f"{name:12} {average.__name__:7} alone {alone:7.2f} ms, "
+                f"watched {watched:7.2f} ms, ratio {watched / alone:.3f}"
+            )
 
 
 def main():
@@ -138,7 +140,7 @@ def main():
     parser.add_argument("--gpus", type=int, default=10_240)
     parser.add_argument("--pages", type=int, default=50)
     parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--period", type=float, default=0.5, help="Real seconds between steps.")
+    parser.add_argument("--period", type=float, default=2.0, help="Real seconds between steps.")
     parser.add_argument("--visit", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.visit:

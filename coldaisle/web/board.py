@@ -27,6 +27,8 @@ _VIEWS_KEPT = 256
 _STALE_PERIODS, _STALE_AT_LEAST_S = 3, 10.0
 _CLEARANCE_S = 0.1
 """No request starts this soon before a step: more than the slowest view takes to build."""
+_OVERDUE_S = 1.0
+"""A step that is later than this is waiting for readings, and not for the thread."""
 _BUCKETS_S = 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0
 
 
@@ -127,7 +129,7 @@ class Board:
     async def give_way(self) -> None:
         """Requests share the loop's thread, so one that comes just before a step waits for it."""
         clearance_s = min(_CLEARANCE_S, self.site.control.period_s / 3)
-        if abs(self.due_s - self.clock()) < clearance_s:
+        if -_OVERDUE_S < self.due_s - self.clock() < clearance_s:
             await self.next_step(2 * clearance_s)
 
     def _frame(self) -> Frame:

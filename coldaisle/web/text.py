@@ -35,13 +35,17 @@ def limit_line(limit: _View) -> str:
     return f"{limit['key']}: limited to {limit['watts'] / 1e3:g} kW by an operator"
 
 
+def job_line(job: _View) -> str:
+    when = f"from {moment(job['start_s'])}, for {job['duration_s'] / 60:,.0f} min"
+    return f"jobs.{job['name']}: {job['gpus']:,} GPUs {when}"
+
+
 def standing_lines(standing: _View) -> Iterator[str]:
     if hold := standing["hold"]:
         yield hold_line(hold) + "; still handing back" * hold.get("handing_back", False)
     yield f"trips: {', '.join(standing['trips']) or 'none'}"
     yield from map(limit_line, standing["limits"])
-    for job in standing["jobs"]:
-        yield f"jobs.{job['name']}: {job['gpus']} GPUs from {moment(job['start_s'])}"
+    yield from map(job_line, standing["jobs"])
 
 
 def status_text(status: _View) -> str:
