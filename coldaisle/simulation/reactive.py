@@ -28,15 +28,15 @@ _DEAD_BAND = 0.75
 class Gains:
     """`python -m benchmarks.reactive` found the defaults."""
 
-    inlet_margin_k: float = 0.75
-    proportional: float = 0.5
+    inlet_margin_k: float = 0.5
+    proportional: float = 0.25
     reset_s: float = 400.0
-    spare_air: float = 1.1
+    spare_air: float = 1.0
     """The air supplied, over what the servers lately drew at most."""
-    gpu_margin_k: float = 3.0
-    cap_w_per_k: float = 10.0
-    budget_share: float = 0.96
-    budget_gain: float = 1.0
+    gpu_margin_k: float = 5.0
+    cap_w_per_k: float = 5.0
+    budget_share: float = 0.93
+    budget_gain: float = 0.25
 
 
 _TUNED = Gains()
