@@ -51,6 +51,7 @@ class Agenda:
     """The last that was solved."""
     failing: bool
     requested_s: float
+    request_waits: bool
     reviewed_s: float
     steered_s: float
     emergency: bool
@@ -88,7 +89,16 @@ class Controller:
         count, never = len(layout.actuators), -np.inf
         unrationed = np.ones(len(layout.instances))
         self._agenda = Agenda(
-            None, False, never, never, never, False, unrationed, missing(count), ("",) * count
+            None,
+            False,
+            never,
+            False,
+            never,
+            never,
+            False,
+            unrationed,
+            missing(count),
+            ("",) * count,
         )
 
     @property
@@ -135,7 +145,9 @@ class Controller:
         if layout.actuators and (review_due or plan):
             setting, reasons = self._cooling.propose(snapshot, self._agenda.plan)
             self._agenda = replace(self._agenda, setting=setting, setting_reason=reasons)
-        request = self._request(snapshot, thermal, bounds) if plan_due else None
+        request = (
+            self._request(snapshot, thermal, bounds) if self._requests(time_s, plan_due) else None
+        )
         agenda = self._agenda
         proposal = Proposal(
             agenda.setting,
@@ -153,6 +165,15 @@ class Controller:
     def _due(self, time_s: float, last_s: float, period_s: float) -> bool:
         # Half a step's grace, so that jitter does not put it off by a whole one.
         return time_s - last_s >= period_s - self._layout.site.control.period_s / 2
+
+    def _requests(self, time_s: float, plan_due: bool) -> bool:
+        """But for the first, a request follows its review by a step: no step does both."""
+        agenda = self._agenda
+        first = plan_due and agenda.requested_s == -np.inf
+        if plan_due or agenda.request_waits:
+            due_s = time_s if plan_due else agenda.requested_s
+            self._agenda = replace(agenda, requested_s=due_s, request_waits=plan_due and not first)
+        return first or agenda.request_waits
 
     def _take(self, plan: Plan) -> tuple[Event, ...]:
         was_failing = self._agenda.failing
@@ -277,7 +298,6 @@ class Controller:
         return self.adapter.review(span_s, snapshot, thermal, served, air)
 
     def _request(self, snapshot: Snapshot, thermal: ThermalEstimate, bounds: Bounds) -> PlanRequest:
-        self._agenda = replace(self._agenda, requested_s=snapshot.time_s)
         needed_clock, draw_ratio = self._serving.ahead(snapshot, self.adapter.beliefs)
         setpoint, fan = self._cooling.ranges(snapshot, self._air.state)
         situation = Situation(
