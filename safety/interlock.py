@@ -65,6 +65,7 @@ class Interlock:
         self._gpus = GpuRules(layout)
         self._steering = SteeringRules(layout)
         self._steered = layout.instance_route_enabled | layout.instance_batch_enabled
+        self._any_steered = bool(self._steered.any())
         self._limits = Limits(layout)
         self._tree = PowerTree(layout)
         self._ledger = Ledger(layout, self._tree)
@@ -160,7 +161,7 @@ class Interlock:
 
         uncapped = gpus.cap_w >= limits.top_w
         ceiling_mhz = self._gpus.ceiling_mhz(gpus)
-        released = self._no_levers | (imposed >= Verdict.NOT_PERMITTED)
+        released = self._no_levers | (imposed >= Verdict.NOT_PERMITTED.value)
         limits.verdict[self._no_levers] = Verdict.DISABLED
 
         steering, steering_writes = self._steering.review(
@@ -256,7 +257,7 @@ class Interlock:
         actuators = alarms.of_device(readings.quality, readings.holder)
         spent = readings.writes_last_day >= self._writes_per_day
         actuators[spent & (actuators == 0)] = Alarm.WRITE_BUDGET
-        actuators[writes.release & (writes.verdict == Verdict.DEW_POINT)] = Alarm.DEW_POINT
+        actuators[writes.release & (writes.verdict == Verdict.DEW_POINT.value)] = Alarm.DEW_POINT
         actuators[list(writes.wet)] = Alarm.CONDENSATION
 
         limited = limit_w < layout.budget_limit_w
@@ -266,7 +267,7 @@ class Interlock:
         )
         budgets[self.state.over_budget & (meter_w > limit_w)] = Alarm.BUDGET_EXCEEDED
         instances = self.state.alarms.instances
-        if self._steered.any():
+        if self._any_steered:
             router = screened.steering
             instances = alarms.of_device(router.quality, router.holder) * self._steered
         return Alarms(gpus, sensors, actuators, budgets, instances)
@@ -278,4 +279,4 @@ def _numbers(values: object, count: int) -> Floats:
         return missing(count)
     if values.dtype.kind not in "fiu":
         return missing(count)
-    return np.where(np.isfinite(values), values.astype(float), np.nan)
+    return np.where(np.isfinite(values), values.astype(float, copy=False), np.nan)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from coldaisle.models.snapshot import Holder, Quality
+from coldaisle.models.snapshot import Holder, Quality, Snapshot
+from coldaisle.safety.screen import Screen
 from tests.safety.rig import A1, A1_FAN, A2, POINT, SERVERS, Rig
 
 INLET = "zones.a.inlets[0]"
@@ -219,3 +220,11 @@ def test_serving_is_screened():
     assert screened.quality.tolist() == [Quality.STALE, Quality.IMPLAUSIBLE, Quality.GOOD]
     np.testing.assert_equal(screened.running, [np.nan, np.nan, 4])
     np.testing.assert_equal(screened.ttft.count, [np.nan, np.nan, 9])
+
+
+def test_a_reused_array_of_uuids_is_passed_on_so_that_nobody_compares_it(rig):
+    screen, snapshot = Screen(rig.layout), Snapshot.blank(rig.layout, 0.0)
+    snapshot.gpus.uuid[:] = [f"GPU-{slot}" for slot in range(rig.layout.gpu_count)]
+    seen = [screen.apply(snapshot).gpus.uuid for _ in range(3)]
+    assert all((uuid == snapshot.gpus.uuid).all() for uuid in seen)
+    assert seen[1] is seen[2] is snapshot.gpus.uuid
