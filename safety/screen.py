@@ -104,6 +104,7 @@ class Screen:
         self._limits = layout.site.screening
         self._swing_w = _POWER_SWING * layout.gpu_max_w
         self._gpu_rules = _gpu_rules(layout)
+        self._compared: tuple[Texts | None, Texts | None] = None, None
 
         sensors = layout.sensors
         low, high, jump = np.reshape([_PLAUSIBLE.get(s.role, _FLAG) for s in sensors], (-1, 3)).T
@@ -171,12 +172,12 @@ class Screen:
     def _gpus(self, gpus: GpuReadings, now_s: float) -> tuple[GpuReadings, GpuMemory]:
         memory = self.state.gpus
         before, uuid = memory.history, memory.uuid
-        # Drivers reuse the array while nothing changes, which then saves comparing it.
-        if gpus.uuid is not uuid and gpus.uuid.tobytes() == uuid.tobytes():
-            uuid = gpus.uuid
-        elif gpus.uuid is not uuid:
+        # A driver that reuses its array while nothing changes saves comparing it.
+        known = gpus.uuid is self._compared[0] and uuid is self._compared[1]
+        if not known and gpus.uuid.tobytes() != uuid.tobytes():
             arrived = (gpus.uuid != uuid) & (gpus.uuid != "")
             before, uuid = before.forget(arrived), np.where(arrived, gpus.uuid, uuid)
+        self._compared = gpus.uuid, uuid
 
         values = np.array([getattr(gpus, name) for name in _GPU_FIELDS], float)
         # NVML gives 0 for a memory sensor that the board does not have.

@@ -222,9 +222,9 @@ def test_serving_is_screened():
     np.testing.assert_equal(screened.ttft.count, [np.nan, np.nan, 9])
 
 
-def test_a_reused_array_of_uuids_is_passed_on_so_that_nobody_compares_it(rig):
-    screen, snapshot = Screen(rig.layout), Snapshot.blank(rig.layout, 0.0)
-    snapshot.gpus.uuid[:] = [f"GPU-{slot}" for slot in range(rig.layout.gpu_count)]
-    seen = [screen.apply(snapshot).gpus.uuid for _ in range(3)]
-    assert all((uuid == snapshot.gpus.uuid).all() for uuid in seen)
-    assert seen[1] is seen[2] is snapshot.gpus.uuid
+def test_the_same_uuids_are_passed_on_as_one_array_so_that_nobody_compares_them(rig):
+    screen, first, copy = Screen(rig.layout), *(Snapshot.blank(rig.layout, 0.0) for _ in "12")
+    first.gpus.uuid[:] = copy.gpus.uuid[:] = [f"GPU-{i}" for i in range(rig.layout.gpu_count)]
+    seen = [screen.apply(snapshot).gpus.uuid for snapshot in (first, first, copy)]
+    assert seen[0] is seen[1] is seen[2]
+    assert seen[0].tolist() == first.gpus.uuid.tolist()
