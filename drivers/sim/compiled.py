@@ -1,22 +1,14 @@
 """The plant's inner loops are compiled by numba, and keep their state in record arrays."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from coldaisle.config.compiled import compiled as compiled
+
 Table = NDArray[Any]
 Row = Any
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def compiled(function: _Function) -> _Function:
-    try:
-        return cast(_Function, numba.njit(cache=True, error_model="numpy")(function))
-    except RuntimeError:  # A read-only install with no writable home has nowhere to cache.
-        return cast(_Function, numba.njit(error_model="numpy")(function))
 
 
 def columns(floats: str, ints: str = "", **vectors: int) -> np.dtype[Any]:
