@@ -35,7 +35,8 @@ def test_each_lack_has_one_sentence(changes, words):
 @pytest.mark.parametrize("lever", FULL.control.levers)
 def test_each_disabled_lever_is_named(lever):
     others = [other for other in FULL.control.levers if other != lever]
-    (sentence,) = missing_levers(Layout(changed(FULL, {"zones.zone-1.levers": others})))
+    site, zone = (reference_site(32, "liquid"), "loop-1") if lever == "pump" else (FULL, "zone-1")
+    (sentence,) = missing_levers(Layout(changed(site, {f"zones.{zone}.levers": others})))
     assert sentence.startswith(f"The {lever} lever is disabled for ")
     assert " of " in sentence
 
