@@ -22,6 +22,7 @@ from coldaisle.web.text import status_text
 _NEWS_SHOWN = 50
 _POLL_S = 5.0
 _PAST_S = 120.0
+_NICE = 5
 _MAX_NAME = 256
 
 
@@ -110,7 +111,7 @@ async def _explain_past(board: Board, subject: str, at: str) -> msgspec.Raw:
     )
     try:
         with contextlib.suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, process.pid, 19)
+            os.setpriority(os.PRIO_PROCESS, process.pid, _NICE)
         async with asyncio.timeout(_PAST_S):
             out, errors = await process.communicate()
     except TimeoutError:

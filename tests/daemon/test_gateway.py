@@ -1,10 +1,13 @@
 """The gateway as a process, reading a small fleet from a loopback exporter."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
 import urllib.error
+import urllib.parse
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -79,6 +82,11 @@ def test_it_has_its_state_folder_and_its_page_to_itself(site, tmp_path):
     with Gateway(site) as gateway:
         gateway.until(lambda: gateway.metric(GOOD_GPUS) == 2)
         assert gateway.metric("gpu_power_watts") == 802
+        assert "runs in shadow" in str(invoke("limit", "--config", site, "zones.a", 50).exception)
+        assert invoke("limit", "--config", site, "zones.a", "--lift").stdout == "No limit is set.\n"
+        at = urllib.parse.quote(datetime.now(UTC).isoformat())
+        past = json.loads(gateway.page(f"/api/v1/explain?subject=gpu1/1&at={at}"))
+        assert (past["mode"], past["gpu"]["power_w"]) == ("shadow", 401.5)
         with pytest.raises(urllib.error.HTTPError, match="421"):
             gateway.page(headers={"Host": "elsewhere.example"})
         for command in ("run", "release"):

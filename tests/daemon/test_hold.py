@@ -1,4 +1,4 @@
-"""Holds and announced jobs, against a real gateway and the simulated plant."""
+"""Holds, limits and announced jobs, against a real gateway and the simulated plant."""
 
 import asyncio
 import json
@@ -23,15 +23,26 @@ def command(site, *arguments):
     return done.stdout + (f"! {done.exception}" if done.exception else "")
 
 
-def test_a_hold_hands_back_and_stands_until_it_is_resumed(tmp_path):
+def test_a_hold_hands_back_and_all_orders_outlive_a_reload_and_a_crash(tmp_path):
     with running_plant(tmp_path) as plant:
         site = edited(
             plant.site_file, tmp_path, {"control.period_s": 0.5, "control.plan_period_s": 1}
         )
-        folder = plant.site.state_dir
+        folder, key = plant.site.state_dir, "budgets.row-1"
+        listed = f"{key}: limited to 7.5 kW by an operator"
+        assert command(site, "limit") == "No limit is set.\n"
+        assert "no gateway is running" in command(site, "limit", key, 10)
         job = {"name": "train", "gpus": 8, "start_s": time.time() + 7200, "duration_s": 60}
         with Gateway(site, "--active") as gateway:
             plant.wait_for(lambda state: set(state["held_keys"]) >= EVERY_KIND)
+            assert f"no such budget or zone; nearest: {key}" in command(
+                site, "limit", key + "x", 10
+            )
+            assert "no limit is set on" in command(site, "limit", key, "--lift")
+            assert command(site, "limit", key, 1).endswith("the limit is set, but cannot be met")
+            plant.wait_for(
+                lambda state: all(f"gpu01/{i}.cap" in state["held_keys"] for i in range(8))
+            )
             assert ask(folder, "POST", "announce", {"job": job})["problems"] == []
             token = (folder / "operator.token").read_text().strip()
             request = urllib.request.Request(
@@ -46,12 +57,13 @@ def test_a_hold_hands_back_and_stands_until_it_is_resumed(tmp_path):
             assert (answer["mode"], answer["problems"]) == ("held", [])
             writes = plant.wait_for(lambda state: state["held"] == 0)["writes"]
             assert r"by ana: smoke\n\x1b[2J" in command(site, "status")
-            assert "it notes the limit" in command(site, "limit", "budgets.row-1", 7.5)
+            assert "it notes the limit" in command(site, "limit", key, 7.5)
             assert gateway.reload()
             gateway.step(2)
             gateway.stop(signal.SIGKILL)
 
         assert command(site, "status").startswith("coldaisle: NOT RUNNING\nheld since")
+        assert command(site, "limit") == f"{listed}, once a gateway runs\n"
         with Gateway(site, "--active") as gateway:
             gateway.event("would_move")
             status = json.loads(command(site, "status", "--json"))
@@ -62,13 +74,17 @@ def test_a_hold_hands_back_and_stands_until_it_is_resumed(tmp_path):
 
             assert command(site, "resume", "--why", "a false alarm").startswith("Not held: the")
             plant.wait_for(lambda state: set(state["held_keys"]) >= EVERY_KIND)
-            assert "7.5 kW" in command(site, "limit")
-            assert ask(folder, "POST", "withdraw", {"name": "train"})["jobs"] == []
+            assert command(site, "limit") == f"{listed}\n"
+            assert command(site, "jobs").startswith("jobs.train: 8 GPUs from")
+            assert command(site, "jobs", "--withdraw", "train") == "No job is announced.\n"
             gateway.stop(signal.SIGKILL)
 
         assert "Everything is handed back" in command(site, "hold", "--why", "it crashed")
         plant.wait_for(lambda state: state["held"] == 0)
         assert command(site, "resume") == "Not held. No gateway is running.\n"
+        assert (
+            command(site, "limit", key, "--lift") == command(site, "limit") == "No limit is set.\n"
+        )
 
     events = [event for _, event in read_events(journal_path(folder))]
     holds = [event.message for event in events if event.kind == "order_hold"]
