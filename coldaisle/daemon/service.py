@@ -1,6 +1,7 @@
 """The gateway as a process: its signals, its sockets, and a hand-back however it ends."""
 
 import asyncio
+import gc
 import math
 import signal
 from collections.abc import Callable, Coroutine
@@ -34,6 +35,7 @@ async def run_gateway(
     step_test: bool = False,
     extensions: tuple[Extension, ...] = EXTENSIONS,
 ) -> None:
+    gc.freeze()  # Or each full collection would hold up a step to look through the libraries.
     site, clock = load_site(path), steady_clock()
     with State(site.state_dir) as state:
         board = Board(site, clock, active)
