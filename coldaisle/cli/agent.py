@@ -43,20 +43,24 @@ def agent(
         raise InputError(f"--guard-k should be from 0 to 20, not {guard_k:g}")
     host, port = parse_listen(listen)
 
-    import asyncio
+    if release:
+        import asyncio
 
-    from coldaisle.drivers.agents.service import agent_service
+        asyncio.run(_release(backend, state_dir, force, json_logs))
+        return
+
+    from coldaisle.daemon.agent_process import Options, become_agent
     from coldaisle.drivers.agents.tls import server_tls
-    from coldaisle.logs import configure_logging
-    from coldaisle.notify import notify
 
-    async def work() -> None:
-        async with agent_service(backend, state_dir, guard_k) as service:
-            if release:
-                await service.release(force)
-            else:
-                tls = server_tls(host, ca_file, cert_file, key_file)
-                await service.serve(active, (host, port), tls, notify)
+    server_tls(host, ca_file, cert_file, key_file)
+    files = [str(file or "") for file in (ca_file, cert_file, key_file)]
+    become_agent(Options(active, host, port, backend, str(state_dir), files, guard_k, json_logs))
+
+
+async def _release(backend: str, state_dir: Path, force: bool, json_logs: bool) -> None:
+    from coldaisle.drivers.agents.service import agent_service
+    from coldaisle.logs import configure_logging
 
     configure_logging(json_logs)
-    asyncio.run(work())
+    async with agent_service(backend, state_dir, DEFAULT_MARGIN_K) as service:
+        await service.release(force)
