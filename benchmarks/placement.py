@@ -2,9 +2,9 @@
 
 python -m benchmarks.placement [--seeds 5] [--offered 0.8] [--parts rows,plant,control,timing]
 
-rows     peak row power from the jobs' own draw, where a lower bound is exact. About 5 s a seed.
+rows     peak row power from the jobs' own draw, where a lower bound is exact.
 plant    the same placements on the simulated hall, settled once every 15 minutes of the week.
-control  the plant's worst moments again, held for 30 minutes with coldaisle in control.
+control  the plant's worst moments again, held for 20 minutes, with and without coldaisle.
 """
 
 import argparse
@@ -40,7 +40,7 @@ from coldaisle.web.replies import encode
 
 RANDOM_DRAWS, HINDSIGHT_MOVES = 20, 2_000_000
 SETTLE_S, SINK_HASTE = 20, 8
-CONTROL_S, CONTROL_SCORED_S = 1800, 600
+CONTROL_S, CONTROL_SCORED_S = 1200, 300
 STEERED_DRAW = 0.6
 """Roughly what control leaves of steerable work's draw. It only picks the moments to replay."""
 
@@ -74,11 +74,11 @@ def watched(seed, servers, minutes):
     return placer, frame
 
 
-def by_policy(week, seed, seen, with_history=True):
+def by_policy(week, seed, seen):
     """It knows each job's tenant, kind and size, and what every GPU has drawn so far."""
     placer, rng = Placer(seen.layout, History()), np.random.default_rng([seed, 12])
     placer.conditions, occupancy = seen.conditions, placer.occupancy
-    tenants = np.array([*(f"t{t}" * with_history for t in week.tenant), ""], object)
+    tenants = np.array([*(f"t{t}" for t in week.tenant), ""], object)
     jobs = np.array([*(f"j{j}" for j in week.job), ""], object)
     steerable = np.append(week.steerable, False)
     server, running, refusals = np.zeros(len(week.job), int), np.full(SERVERS, -1), 0
@@ -127,21 +127,16 @@ def row_w(server_w):
 
 def hindsight_on_plant(week, server, seed, warmth):
     """Searches again with each job's draw as the plant showed it, and keeps the better."""
-    tried = []
-    for _ in range(2):
-        power_w, core_c = on_plant(week, server, seed)
-        tried.append((row_w(power_w).max(), core_c.max()))
-        extra_w = np.zeros(week.load.shape)
-        extra_w[:, WEEK:] = (power_w - power_w.min())[:, server].T
-        slots = np.arange(2 * WEEK)
-        extra_w *= (week.start[:, None] <= slots) & (slots < week.end[:, None])
-        if len(tried) < 2:
-            server = in_hindsight(week, server, extra_w, warmth, seed + 1, HINDSIGHT_MOVES)
-    return min(tried)
+    power_w, _ = on_plant(week, server, seed)
+    extra_w, slots = np.zeros(week.load.shape), np.arange(2 * WEEK)
+    extra_w[:, WEEK:] = (power_w - power_w.min())[:, server].T
+    extra_w *= (week.start[:, None] <= slots) & (slots < week.end[:, None])
+    again = in_hindsight(week, server, extra_w, warmth, seed + 1, HINDSIGHT_MOVES)
+    return min(row_w(power_w).max(), row_w(on_plant(week, again, seed)[0]).max())
 
 
-def under_control(week, server, seed, core_c):
-    """Peak row power and hottest GPU in the last 10 of 30 minutes, at two moments of the week.
+def replayed(week, server, seed, core_c, controlled):
+    """Peak row power and hottest GPU in the last 5 of 20 minutes, at two moments of the week.
 
     Opaque jobs draw as they did then. Steerable ones become one pool at the plant's daily peak.
     """
@@ -153,11 +148,12 @@ def under_control(week, server, seed, core_c):
     for slot in {heaviest, hottest}:
         hall = hall_of(seed, steerable[slot], CONTROL_S / 3600)
         hall.machinery.servers["opaque_draw"] = load[slot]
-        loop = OfflineLoop(hall.layout)
+        loop = OfflineLoop(hall.layout) if controlled else None
         while hall.time_s < CONTROL_S:
             if hall.time_s == CONTROL_S - CONTROL_SCORED_S:
                 hall.machinery.gpus["peak_c"] = hall.machinery.room.site["peak_row_w"] = 0
-            hall.apply(loop.step(hall.read()).approved)
+            if loop:
+                hall.apply(loop.step(hall.read()).approved)
             hall.advance(hall.layout.site.control.period_s)
         totals = hall.totals()
         peaks.append((totals.peak_row_kw * 1e3, totals.max_gpu_temp_c))
@@ -178,14 +174,14 @@ def one_week(seed, offered, parts):
         figures[f"rows {name}"] = nominal_row_w(week, server).max()
     figures["rows bound"] = nominal_row_w(week, policy).mean(axis=1).max()
     if "plant" in parts:
-        figures["plant hindsight"], _ = hindsight_on_plant(week, best, seed, warmth)
+        figures["plant hindsight"] = hindsight_on_plant(week, best, seed, warmth)
         for name, server in ("random", random), ("policy", policy):
             power_w, core_c = on_plant(week, server, seed)
             figures[f"plant {name}"], figures[f"hot {name}"] = row_w(power_w).max(), core_c.max()
             figures[f"usual {name}"] = core_c.max(axis=1).mean()
-            if "control" in parts:
-                controlled = under_control(week, server, seed, core_c)
-                figures[f"control {name}"], figures[f"control hot {name}"] = controlled
+            for part in ("static", "control") * ("control" in parts):
+                peaks = replayed(week, server, seed, core_c, part == "control")
+                figures[f"{part} {name}"], figures[f"{part} hot {name}"] = peaks
     return figures
 
 
@@ -199,7 +195,12 @@ def report(weeks):
 
     print("| Seed |", " | ".join(map(str, range(len(weeks)))), "| Mean |")
     print("|---" * (len(weeks) + 2) + "|")
-    for part, title in ("rows", "Jobs' own draw"), ("plant", "Plant"), ("control", "With control"):
+    for part, title in (
+        ("rows", "Jobs' own draw"),
+        ("plant", "Plant"),
+        ("static", "Replay, no control"),
+        ("control", "Replay, with control"),
+    ):
         if f"{part} random" not in weeks[0]:
             continue
         for name in ("random", "policy", "hindsight", "bound"):
@@ -207,13 +208,14 @@ def report(weeks):
                 show(f"{title}: peak row, {name}, kW", of(f"{part} {name}") / 1e3)
         cut_w = of(f"{part} random") - of(f"{part} policy")
         show(f"{title}: cut in peak row power, %", 100 * cut_w / of(f"{part} random"))
-        if part != "control":
+        if f"{part} hindsight" in weeks[0]:
             gap_w = of(f"{part} random") - of(f"{part} hindsight")
             show(f"{title}: gap closed", cut_w / gap_w, "%")
     for part, title in (
         ("hot", "Plant: hottest GPU of the week"),
         ("usual", "Plant: hottest GPU, mean over the week"),
-        ("control hot", "With control: hottest GPU"),
+        ("static hot", "Replay, no control: hottest GPU"),
+        ("control hot", "Replay, with control: hottest GPU"),
     ):
         for name in ("random", "policy") * (f"{part} random" in weeks[0]):
             show(f"{title}, {name}, °C", of(f"{part} {name}"))
@@ -235,7 +237,7 @@ def timing():
 
     def ranked(work, among=None):
         placer.measure(frame)
-        return encode(placer.question(work, sight.time_s, among).answer())
+        return encode(placer.question(work, sight.time_s, among, vouched=True).answer())
 
     print("| 1,280 servers, CPU time | Median, ms | Worst, ms |\n|---|---|---|")
     for label, run, times in (

@@ -115,7 +115,7 @@ def in_hindsight(week, server, extra_w, warmth, seed, moves):
     return best
 
 
-@numba.njit(fastmath=True)
+@numba.njit(cache=True, fastmath=True)
 def _anneal(extra_w, start, end, row, seed, moves):
     """Moves one job, or swaps two that overlap, to cut the watts by which rows pass the bound.
 

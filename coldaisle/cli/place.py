@@ -71,7 +71,8 @@ def place(
     else:
         print(ranking_text(answer, top))
     if not slurm and not answer["chosen"]:
-        raise RunError(f"there is room on {answer['fit']} of the {servers} servers that it needs")
+        short = f"there is room on {answer['fit']} of the {servers} servers that it needs"
+        raise RunError(short if answer["fit"] else "no server can take it")
 
 
 def _names(pattern: str | None, flag: str) -> list[str] | None:
@@ -130,7 +131,5 @@ def _offline(
     days = read_tenants(kept) if config and work.tenant and os.access(kept, os.R_OK) else {}
     placer = Placer(Layout(site), History(days))
     placer.assume_busy(placer.among(busy, "--busy"), now_s)
-    question = placer.question(work, now_s)
-    if among is not None:
-        question = replace(question, among=placer.among(among, "--among"))
+    question = placer.question(work, now_s, None if among is None else placer.among(among, "among"))
     return ({"weights": question.weights()} if slurm else question.answer()) | {"live": False}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, fill, missing, smooth, spread
+from coldaisle.config.arrays import Bools, Floats, fill, missing, smooth
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.controller.placement.conditions import Conditions, trips_by_zone
@@ -131,7 +131,7 @@ class Placer:
     def assume_busy(self, servers: Bools, time_s: float) -> None:
         """With no readings: these run opaque work flat out, and the rest are free."""
         layout = self.layout
-        busy = spread(1.0 * servers, layout.gpu_server) > 0
+        busy = servers[layout.gpu_server]
         power_w, unnamed = (
             np.where(busy, layout.gpu_max_w, layout.gpu_idle_w),
             np.full(len(busy), ""),
@@ -146,10 +146,12 @@ class Placer:
             among[numbers[name]] = True
         return among
 
-    def question(self, work: Work, time_s: float, among: Bools | None = None) -> Question:
-        """Whoever gives `among` vouches that those servers have room. Raises InputError."""
+    def question(
+        self, work: Work, time_s: float, among: Bools | None = None, vouched: bool = False
+    ) -> Question:
+        """`vouched`: a scheduler knows that all `among` have room. Raises InputError."""
         work.check()
         work.check_size(self.layout)
-        demand = self.occupancy.demand(among, work.gpus_per_server)
+        demand = self.occupancy.demand(among if vouched else None, work.gpus_per_server)
         day, load_from = self.occupancy.day_of(work)
         return Question(self._limits, self.conditions, demand, work, day, load_from, time_s, among)

@@ -65,11 +65,7 @@ def mount(app: web.Application, board: Board) -> None:
     async def weights(request: web.Request) -> web.Response:
         asked = await read_json(request, _Asked, _MAX_QUESTION_BYTES)
         async with service.turn:
-            # Here `among` says which servers Slurm has, and not that they are free.
-            question = service.question(msgspec.structs.replace(asked, among=None))
-            if asked.among is not None:
-                question = replace(question, among=service.placer().among(asked.among, "among"))
-            return reply({"weights": await asyncio.to_thread(question.weights)})
+            return reply({"weights": await asyncio.to_thread(service.question(asked).weights)})
 
     async def claim(request: web.Request) -> web.Response:
         asked = await read_json(request, _Claimed, _MAX_QUESTION_BYTES)
@@ -178,7 +174,7 @@ class _Service:
             return [], {}
         occupancy.release(call.pod)
         occupancy.make_room(among, gpus)
-        ranking = placer.question(call.work, now_s, among).ranking()
+        ranking = placer.question(call.work, now_s, among, vouched=True).ranking()
         best_first = [servers[s].name for s in ranking.order.tolist()]
         with contextlib.suppress(RunError):
             occupancy.claim(call.pod, call.work, best_first[:1], now_s)

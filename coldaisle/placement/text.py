@@ -26,7 +26,9 @@ def _lines(answer: dict[str, Any], top: int) -> Iterator[str]:
         yield "From the site file alone, with no readings: every server but --busy counts as free."
     yield f"Its load peaks at {answer['peak_load']:.0%} of full power, {source}."
     if ranked := answer["ranked"]:
-        rows = [("server", "budget", "zone", "row peak", "airflow", "GPU margin")]
+        rows: list[tuple[str, ...]] = [
+            ("server", "budget", "zone", "row peak", "airflow", "GPU margin")
+        ]
         rows += (
             (
                 *(row[key] or "-" for key in ("server", "budget", "zone")),

@@ -152,7 +152,8 @@ class Occupancy:
             added_w = np.maximum(days * self._full_w[server, None] - self._idle_w[server, None], 0)
             added_w *= (np.array(counts) / self._count[server])[:, None]
             np.add.at(gpus_w, server, added_w)
-            np.add.at(kind_w, ([int(c.work.steerable) for c in claims], server), added_w.mean(1))
+            kind = np.array([int(claim.work.steerable) for claim in claims])
+            np.add.at(kind_w, (kind, server), added_w.mean(axis=1))
             np.subtract.at(free, server, counts)
         return replace(seen, gpus_w=gpus_w, kind_w=kind_w, free=np.maximum(free, 0))
 
@@ -190,8 +191,8 @@ class Occupancy:
         self._seen = Demand(
             np.add.reduceat(day_w, np.cumsum(self._count) - self._count),
             np.array([layout.sum_by_server(above_w * (gpus.steerable == k)) for k in (0, 1)]),
-            layout.sum_by_server(1.0 * (read & ~used)).astype(np.int64),
-            layout.sum_by_server(1.0 * ~read).astype(np.int64),
+            layout.sum_by_server((read & ~used).astype(float)).astype(np.int64),
+            layout.sum_by_server((~read).astype(float)).astype(np.int64),
         )
 
     def _settle_claims(self, now_s: float, begun: Bools) -> None:

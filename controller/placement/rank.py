@@ -185,7 +185,8 @@ class _Choice:
         share = np.minimum(self._load_w / self._limit_w[:, None], _MOST_SHARE)
         peak = _ROUNDING * np.log(np.exp(share / _ROUNDING) @ self._weights) @ self._signs
         by_limit = peak + _LIKE_WORK * self._like_w / self._limit_w
-        return self._summed(by_limit[self._limits.link]) + self._own_cost
+        cost: Floats = self._summed(by_limit[self._limits.link]) + self._own_cost
+        return cost
 
     def _summed(self, by_link: Floats) -> Floats:
         """A server that lacks a kind of limit counts as average in it, not as best."""

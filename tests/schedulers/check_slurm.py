@@ -42,6 +42,9 @@ async def test_slurm_takes_the_weights_and_fills_the_hall_by_them(start, tmp_pat
     log = tmp_path / "slurmctld.log"
     until(lambda: re.search("Running as primary|fatal", log.read_text()), log.read_text)
     assert "is UP" in slurm("scontrol", "ping").stdout, log.read_text()
+    # No slurmd reports for these nodes, and this is the way from unknown to idle without one.
+    for state in ("State=DOWN", "Reason=made-up"), ("State=IDLE",):
+        slurm("scontrol", "update", "NodeName=gpu[01-08]", *state).check_returncode()
 
     async with serving(tmp_path) as served:
         served.step(cool="gpu07")

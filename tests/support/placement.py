@@ -7,10 +7,10 @@ import aiohttp
 import numpy as np
 
 from coldaisle.config.layout import Layout
+from coldaisle.daemon.extensions import EXTENSIONS
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.loop import Loop
 from coldaisle.models.snapshot import Quality, Snapshot
-from coldaisle.placement.routes import mount
 from coldaisle.web.app import Listen, serve
 from coldaisle.web.board import Board
 from coldaisle.web.frame import Frame
@@ -64,7 +64,7 @@ class Served:
 async def serving(folder, port=0):
     served = Served(folder)
     async with (
-        serve(served.board, Listen("127.0.0.1", port), [mount]) as served.port,
+        serve(served.board, Listen("127.0.0.1", port), EXTENSIONS) as served.port,
         aiohttp.ClientSession() as served.session,
     ):
         yield served

@@ -36,8 +36,9 @@ def show(placer, time_s=0.0, steerable=(), **servers):
     placer.occupancy.observe(Sight(time_s, np.repeat(watts, 8) * 1.0, tenant, tenant, kind))
 
 
-def ask(placer, time_s=0.0, among=None, **work):
-    return placer.question(Work(**work), time_s, among and placer.among(among, "among")).answer()
+def ask(placer, time_s=0.0, offered=None, **work):
+    among = offered and placer.among(offered, "among")
+    return placer.question(Work(**work), time_s, among, vouched=True).answer()
 
 
 def test_it_predicts_the_rows_peak_airflow_and_margin_and_takes_the_lighter_row():
@@ -135,7 +136,7 @@ def test_what_control_can_undo_is_not_refused():
 def test_gpus_that_are_not_read_rank_last_and_refuse_nobody_else():
     show(placer := hall(budget_limit_w=[16e3] * 2), gpu01=np.nan, gpu02=np.nan)
     assert ask(placer)["refused"] == dict.fromkeys(NAMES[:2], "8 of its 8 GPUs are not being read")
-    offered = ask(placer, among=NAMES)
+    offered = ask(placer, offered=NAMES)
     assert [row["server"] for row in offered["ranked"]] == NAMES[4:] + NAMES[2:4] + NAMES[:2]
 
 
