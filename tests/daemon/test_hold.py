@@ -3,12 +3,10 @@
 import asyncio
 import json
 import signal
-import time
 import urllib.request
 
 from coldaisle.journal.reader import read_events
 from coldaisle.journal.store import journal_path
-from coldaisle.web.client import ask
 from tests.support.agents import AgentProcess
 from tests.support.nvml import StandIn
 from tests.support.plant import running_plant
@@ -32,7 +30,7 @@ def test_a_hold_hands_back_and_all_orders_outlive_a_reload_and_a_crash(tmp_path)
         listed = f"{key}: limited to 7.5 kW by an operator"
         assert command(site, "limit") == "No limit is set.\n"
         assert "no gateway is running" in command(site, "limit", key, 10)
-        job = {"name": "train", "gpus": 8, "start_s": time.time() + 7200, "duration_s": 60}
+        job = "--gpus 8 --start 2h --duration 60 --announce train"
         with Gateway(site, "--active") as gateway:
             plant.wait_for(lambda state: set(state["held_keys"]) >= EVERY_KIND)
             assert f"no such budget or zone; nearest: {key}" in command(
@@ -43,7 +41,7 @@ def test_a_hold_hands_back_and_all_orders_outlive_a_reload_and_a_crash(tmp_path)
             plant.wait_for(
                 lambda state: all(f"gpu01/{i}.cap" in state["held_keys"] for i in range(8))
             )
-            assert ask(folder, "POST", "announce", {"job": job})["problems"] == []
+            assert "!" not in command(site, "plan", *job.split())
             token = (folder / "operator.token").read_text().strip()
             request = urllib.request.Request(
                 f"http://127.0.0.1:{gateway.event('listening')['port']}/api/v1/hold",
