@@ -16,6 +16,7 @@ from coldaisle.replay.saving import priced
 from coldaisle.replay.steps import Batch, reason_text
 
 _MOST_EVENTS = 200
+_METERED_IN_FULL_S = 3600
 
 
 @dataclass
@@ -62,8 +63,8 @@ class Summary:
             self.reason_s[reason_text(int(code))] += int(count) * step_s  # type: ignore[assignment]
         self._add_gpus(batch, step_s)
         self._add_settings(batch)
+        self._add_economics(batch)
         for step in batch.steps:
-            self._meter.add(step.layout, step.decision.screened, step.span_s)
             self.differing += bool(step.differences)
             self.notes |= dict.fromkeys(step.notes[: _MOST_EVENTS - len(self.notes)])
             for event in step.decision.events:
@@ -100,6 +101,14 @@ class Summary:
         merged = [f(a, b) for f, a, b in zip(merges, before.T, columns, strict=True)]
         for name, row in zip(names, np.column_stack(merged).tolist(), strict=True):
             self.gpus[name] = GpuTotals(name, *row)
+
+    def _add_economics(self, batch: Batch) -> None:
+        """Once a recording is long, samples of it tell as much as every step does."""
+        every = 1 if self.duration_s <= _METERED_IN_FULL_S else batch.check_every
+        for first in range(0, len(batch.steps), every):
+            steps = batch.steps[first : first + every]
+            span_s = sum(step.span_s for step in steps)
+            self._meter.add(steps[-1].layout, steps[-1].decision.screened, span_s)
 
     def _add_settings(self, batch: Batch) -> None:
         settings = batch.stack("decision.approved.setting")

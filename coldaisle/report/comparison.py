@@ -93,6 +93,12 @@ def total_rows(entries: dict[str, Entry]) -> list[list[str]]:
     ):
         if any(getattr(one, key) < 0.9995 for one in totals.values()):
             rows[label] = (key, "{:.3f}")
+    for label, key in (
+        ("GPUs shut down", "gpus_shut_down"),
+        ("Under the dew-point floor, s", "under_dew_floor_s"),
+    ):
+        if any(getattr(one, key) for one in totals.values()):
+            rows[label] = (key, "{:,.0f}")
     table, static = [], totals.get("static")
     for label, (key, form) in rows.items():
         values = [getattr(one, key) for one in totals.values()]
