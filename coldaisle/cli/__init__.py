@@ -13,6 +13,7 @@ from coldaisle.cli.check import check
 from coldaisle.cli.clear import clear
 from coldaisle.cli.cosim import cosim
 from coldaisle.cli.cost import cost
+from coldaisle.cli.demo import demo
 from coldaisle.cli.discover import discover
 from coldaisle.cli.export import export
 from coldaisle.cli.hold import hold, resume
@@ -43,6 +44,7 @@ def _root() -> None:
     pass
 
 
+app.command()(demo)
 app.command()(replay)
 app.command()(calibrate)
 app.command()(init)
