@@ -22,6 +22,8 @@ PLANS_MISSED = 5
 _FIRST_MOVE_S = 240.0
 # Of a step: less than this is the solver's or a register's rounding.
 _SLIVER = 0.1
+# Of a step: the plan's smoothed price on moves leaves it this short of where it is going.
+_PLAN_LAG = 0.25
 _GENTLE_FALL_K, _GENTLE_REST = 2.0, 1.3
 # A trial takes this many writes, and only out of the first half of the day's budget.
 _TRIAL_WRITES = 3
@@ -84,7 +86,9 @@ class CoolingMoves:
         if plan is None:
             return np.full(len(value), np.nan), ("waiting for the first plan",) * len(value)
 
-        wanted, now = self._wanted(plan, plan.step_at(time_s)), -self._cooler * value / self._step
+        k, now = plan.step_at(time_s), -self._cooler * value / self._step
+        wanted, later = self._wanted(plan, k), self._wanted(plan, min(k + 2, len(STARTS_S) - 1))
+        wanted += np.clip(later - wanted, 0, _PLAN_LAG)
         # Round toward more cooling, with a dead band so that a plan on an edge does not chatter.
         rested = self._wait_s(snapshot) <= 0
         at_bound = (wanted + _SLIVER) * self._step >= self._warmest_allowed(snapshot)

@@ -18,8 +18,8 @@ from coldaisle.models.room import RATED_OUTSIDE_C, Room
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.models.zone_air import ZoneAir, running_room, supply_floor_c
 
-# Under the aim, for sensor rounding and the swing between two plans. Twice that on return air.
-_INLET_SPARE_K = 0.5
+# Under the aim, for sensor rounding and the swing between two plans. More on return air.
+_INLET_SPARE_K, _RETURN_SPARE_K = 0.3, 0.7
 _TRIP_SPARE_K = 1.5
 # One sick GPU is slowed by the allocator; it is not worth cooling a whole zone for.
 _HOT_SHARE = 0.02
@@ -114,7 +114,7 @@ def _zone_outlook(
     listed = layout.heat_by_zone(np.ones(len(layout.servers))) > 0
     rest_w = np.where(listed, 0, air.heat_w) / room.server_growth(supply_c + air.rise_k / 2)
     outside_c = fill(air.outside_c, RATED_OUTSIDE_C)
-    inlet_aim_c = aim_c - _INLET_SPARE_K * (1 + on_return) - now.inlet_margin_k
+    inlet_aim_c = aim_c - _INLET_SPARE_K - _RETURN_SPARE_K * on_return - now.inlet_margin_k
     warmest_c = np.minimum(
         inlet_aim_c - air.rise_k, now.setpoint.high[team, -1] + offset_k - coil_k
     )

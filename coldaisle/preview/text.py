@@ -1,6 +1,7 @@
 """A job's preview in words."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 
 from coldaisle.models.commands import Job
 from coldaisle.preview.job import Preview, ZoneAdvice
@@ -13,7 +14,9 @@ def lines(job: Job, found: Preview, precool_at: str) -> Iterator[str]:
     yield f"The job {'fits' if found.fits else 'does not fit'}, by the site's models."
     yield from (f"  {problem}" for problem in found.problems)
     margins = found.margins
-    rows = {"Clock": f"{found.clock_mhz:,.0f} MHz, for {found.duration_s / 3600:.3g} h"}
+    rows = {
+        "Clock": f"{found.clock_mhz:,.0f} MHz, for {timedelta(seconds=round(found.duration_s))}"
+    }
     alike: dict[str, list[str]] = {}
     for name, zone in found.zones.items():
         alike.setdefault(_settings(zone), []).append(name)

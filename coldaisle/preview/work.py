@@ -93,19 +93,18 @@ def _serving(
     mix = Mix(np.full(count, terms.prompt_tokens), np.full(count, terms.output_tokens))
     caution = pace.state.caution[layout.instance_pool]
     tokens_per_s = job.requests_per_s / len(used) * mix.output_tokens
-    for clock in clocks:
-        pacing = Pacing.at(beliefs.engine, mix, np.full(count, clock))
-        batch = pacing.steady_batch(tokens_per_s)
-        strain = pacing.strain(objective, caution, np.maximum(batch, 1))
-        busy = work_share(beliefs.decode_power, batch, pacing.prefill_share(batch))
+    pacing = Pacing.at(beliefs.engine, mix, np.outer(clocks, np.ones(count)))
+    batch = pacing.steady_batch(tokens_per_s)
+    strain = pacing.strain(objective, caution, np.maximum(batch, 1))[:, used].max(axis=1)
+    tpot_s = pacing.tpot_s(batch)[:, used].max(axis=1)
+    each_most = Capacity.of(pacing, mix, objective, caution).requests_per_s[:, used].min(axis=1)
+    busy = work_share(beliefs.decode_power, batch, pacing.prefill_share(batch))
+    for i, clock in enumerate(clocks):
         # Requests come at random, so a light load leaves an instance idle for part of the time.
-        idle = spread(np.exp(-batch), layout.gpu_instance)
+        idle = spread(np.exp(-batch[i]), layout.gpu_instance)
         idle_w = layout.gpu_idle_w / beliefs.curve.share(np.full(layout.gpu_count, clock))
+        busy_w = spread(busy[i], layout.gpu_instance) * layout.gpu_max_w
+        top_w = (1 - idle) * busy_w + idle * idle_w
         yield Speed(
-            clock,
-            (1 - idle) * spread(busy, layout.gpu_instance) * layout.gpu_max_w + idle * idle_w,
-            job.duration_s,
-            float(1 - strain[used].max()),
-            float(pacing.tpot_s(batch)[used].max()),
-            len(used) * Capacity.of(pacing, mix, objective, caution).requests_per_s[used].min(),
+            clock, top_w, job.duration_s, 1 - strain[i], tpot_s[i], len(used) * each_most[i]
         )
