@@ -61,6 +61,17 @@ def usable(store, keep_stale):
     return {key: r for key, r in store.read().items() if keep_stale or not r["stale"]}
 
 
+def pin_code(controllers):
+    """The digests must be of the code that was imported, whatever is edited later."""
+    for controller in controllers:
+        code_of(controller)
+
+
+def start_worker(controllers):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    pin_code(controllers)
+
+
 def attempt(store, run):
     """One run that fails must not cost the others."""
     label = "{}, {}, seed {}".format(*run.key)
@@ -78,11 +89,10 @@ def run_missing(store, flags):
     have, runs = usable(store, flags.keep_stale), wanted_runs(flags)
     todo = [run for run in runs if have.get(run.key, {}).get("inputs") != inputs_of(run.case)]
     say(f"{len(runs) - len(todo)} of {len(runs)} runs are already in {store.folder}")
-    # The workers are forked after this, so the digests are of the code that they run.
-    for run in todo:
-        code_of(run.controller)
-    complete, deaf = True, partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
-    with multiprocessing.get_context("fork").Pool(flags.jobs, deaf) as pool:
+    complete, controllers = True, {run.controller for run in runs}
+    pin_code(controllers)
+    # Polars, which reads the input files, deadlocks in a forked process.
+    with multiprocessing.get_context("spawn").Pool(flags.jobs, start_worker, [controllers]) as pool:
         usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             done = pool.imap_unordered(partial(attempt, store), todo)
