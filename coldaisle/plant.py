@@ -1,9 +1,11 @@
 """The simulated hall in real time, with the site file that reaches it and a file of its truth."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import signal
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -34,17 +36,27 @@ _log = structlog.get_logger()
 
 async def serve_plant(folder: Path, gpus: int, scenario: str, seed: int, speed: float) -> None:
     """Until SIGTERM or SIGINT. `speed` is simulated seconds for each real one."""
-    if gpus > _MAX_GPUS:
-        raise InputError(f"--gpus: one process serves at most {_MAX_GPUS:,}")
     if not 1 <= speed <= _MAX_SPEED:
         raise InputError(f"--speed: {speed:g} is not between 1 and {_MAX_SPEED}")
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with running_plant(folder, gpus, scenario, seed, speed):
+        _log.info("plant_ready", site=str(folder / "site.toml"), gpus=gpus, scenario=scenario)
+        await stop.wait()
+
+
+@contextlib.asynccontextmanager
+async def running_plant(
+    folder: Path, gpus: int, scenario: str, seed: int, speed: float = 1.0, *, calm: bool = False
+) -> AsyncIterator[Hall]:
+    """Served, and with its site file written. If `calm`, the scenario shapes only the site."""
+    if gpus > _MAX_GPUS:
+        raise InputError(f"--gpus: one process serves at most {_MAX_GPUS:,}")
     layout = Layout(reference_site(gpus, scenario))
     _make_room(folder)
-    hours = min(scenario_named(scenario).hours, _LONGEST_HOURS)
-    live = LiveHall(Hall(layout, scenario, seed, hours))
+    events = "day" if calm else scenario
+    live = LiveHall(Hall(layout, events, seed, min(scenario_named(events).hours, _LONGEST_HOURS)))
     state = _StateFile(folder / "state.json", live)
     try:
         async with (
@@ -56,17 +68,18 @@ async def serve_plant(folder: Path, gpus: int, scenario: str, seed: int, speed: 
             state.write()
             site = _live_site(reference_site(gpus, scenario, Ports(modbus, bacnet, http)))
             _replace(folder / "site.toml", _HEADER + site_to_toml(site))
-            _log.info("plant_ready", site=str(folder / "site.toml"), gpus=gpus, scenario=scenario)
             tasks = [group.create_task(job) for job in (_keep_time(live, speed), state.follow())]
-            await stop.wait()
+            yield live.hall
             for task in tasks:
                 task.cancel()
         state.write()
-    except* OSError as errors:
+    except* (OSError, InputError, RunError) as errors:
         cause: BaseException = errors
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]
-        raise RunError(f"the plant stopped: {cause}") from None
+        if isinstance(cause, OSError):
+            cause = RunError(f"the plant stopped: {cause}")
+        raise cause from None
 
 
 def _live_site(site: Site) -> Site:

@@ -15,7 +15,7 @@ from aiohttp import web
 from coldaisle.config.errors import InputError, RunError
 from coldaisle.config.loopback import is_loopback
 from coldaisle.drivers.agents.tls import tls_context
-from coldaisle.web import monitoring, orders, reading, replies
+from coldaisle.web import monitoring, orders, page, reading, replies
 from coldaisle.web.board import Board
 from coldaisle.web.client import SOCKET, socket_path
 from coldaisle.web.connection import Connection
@@ -64,7 +64,7 @@ async def serve(
         middlewares=[guard(board, tokens)], client_max_size=replies.MAX_BODY_BYTES
     )
     app.on_response_prepare.append(add_headers)
-    for mount in (reading.mount, orders.mount, monitoring.mount, *extensions):
+    for mount in (page.mount, reading.mount, orders.mount, monitoring.mount, *extensions):
         mount(app, board)
     runner = web.AppRunner(app, shutdown_timeout=0.1)
     await runner.setup()
@@ -74,13 +74,12 @@ async def serve(
         assert runner.server
         opened.callback((await _on_socket(runner.server, state_dir)).close)
         opened.callback(_remove, state_dir / SOCKET)
-        port = None
         if listen:
             server = await _on_port(runner.server, listen)
             opened.callback(server.close)
-            port = server.sockets[0].getsockname()[1]
-            structlog.get_logger().info("listening", host=listen.host, port=port)
-        yield port
+            board.port = server.sockets[0].getsockname()[1]
+            structlog.get_logger().info("listening", host=listen.host, port=board.port)
+        yield board.port
 
 
 async def _on_socket(server: web.Server, state_dir: Path) -> asyncio.Server:

@@ -40,6 +40,9 @@ class Board:
     def __init__(self, site: Site, clock: Clock, active: bool) -> None:
         self.site, self.clock, self.active = site, clock, active
         self.started_s = clock()
+        self.port: int | None = None
+        """That of `--listen`, once it is open."""
+        self.is_demo = False
         self.controls: Controls | None = None
         """Set while a gateway runs."""
         self.standby: str | None = None

@@ -31,7 +31,6 @@ def mount(app: web.Application, board: Board) -> None:
     for name in ("status", "standing", "live", "hall", "history", "explain"):
         app.router.add_get(f"/api/v1/{name}", getattr(routes, name))
     app.router.add_get("/status.txt", routes.text)
-    app.router.add_get("/", routes.text)
 
 
 class _Routes:

@@ -61,6 +61,7 @@ def status_view(board: Board) -> View:
     condition = concerns[0]["level"] if concerns else "ok"
     return {
         "site": board.site.name,
+        "demo": board.is_demo,
         **standing,
         "active": board.active,
         "leader": board.standby or None,
@@ -98,6 +99,7 @@ def _step_view(frame: Frame) -> View:
     return {
         "time_s": frame.time_s,
         "fail_safe": fail_safe_zones(frame),
+        "unguarded": _unguarded(frame),
         "readings": readings,
         "least_margin_k": np.fmin.reduce(frame.margin_k, initial=np.nan),
         "hottest_inlet_c": np.fmax.reduce(frame.inlet_c, initial=np.nan),
@@ -128,7 +130,7 @@ def _own_concerns(board: Board, standing: View) -> list[View]:
     if hold := standing["hold"]:
         if hold["not_handed_back"]:
             found.append(_concern("critical", f"not handed back: {_some(hold['not_handed_back'])}"))
-        if board.latest and (names := board.once("unguarded", _unguarded)):
+        if board.latest and (names := board.once("step", _step_view)["unguarded"]):
             text = f"held, so nothing keeps these under their power limit: {_some(names)}"
             found.append(_concern("warning", text))
     if board.journal_fault:

@@ -1,0 +1,95 @@
+// What comes first: who is in charge, whether the hall is safe, and how to stop coldaisle.
+
+import { byId, h, mark, show } from "./dom.js";
+import { clock, count, duration, sentence, some } from "./words.js";
+
+const HEADLINES = {
+  ok: "Everything is within its limits",
+  warning: "The hall needs watching",
+  critical: "The hall needs attention now",
+  unknown: "The hall's condition is unknown",
+};
+
+/** The mode, unless something keeps the page from knowing it. */
+function stateOf({ status, fault, age_s }) {
+  if (fault) return "dead";
+  if (status.mode === "standby") return "standby";
+  if (!status.step) return "starting";
+  return age_s > status.stale_after_s ? "stale" : status.mode;
+}
+
+function holdWords({ handing_back, not_handed_back }) {
+  if (handing_back) return "Still handing back.";
+  if (not_handed_back.length) return `${count(not_handed_back.length, "lever")} NOT handed back.`;
+  return "Everything is handed back. coldaisle protects nothing.";
+}
+
+function modeWords(state, { status, fault, age_s }) {
+  switch (state) {
+    case "active": return ["Active", "coldaisle is in control, and writes to the hall."];
+    case "shadow": return ["Shadow", "Only watching. Nothing is written."];
+    case "held": return ["Held", holdWords(status.hold)];
+    case "standby": return ["Standby", status.leader ? `Nothing is written from here. The leader is ${status.leader}.` : "Nothing is written from here, and no leader is known."];
+    case "starting": return ["Starting", `Waiting for first readings, in ${status.mode} mode.`];
+    case "stale": return ["Stale", `No control step for ${duration(age_s)}. The mode is ${status.mode}.`];
+    default: return ["No contact", fault];
+  }
+}
+
+function stopButton(state, status) {
+  if (state === "dead") return null;
+  if (status.mode === "held") return h("button", { "data-action": "resume" }, "Resume…");
+  return status.mode === "active" && h("button", { "data-action": "hold" }, "Hold: hand back…");
+}
+
+function interlock({ trips, step }) {
+  const changed = step.gpus_by_reason.filter((group) => group.interlock !== "approved");
+  const gpus = changed.reduce((sum, group) => sum + group.gpus, 0);
+  return h("p", { id: "interlock" }, h("b", "Interlock: "), [
+    trips.length ? `${count(trips.length, "trip")} latched` : "no trips",
+    step.fail_safe.length ? `${count(step.fail_safe.length, "zone")} in fail-safe` : "no fail-safe",
+    gpus > 0 && `it overrules the controller on ${count(gpus, "GPU")}`,
+  ].filter(Boolean).join(", "), ".");
+}
+
+function standing({ hold, trips, limits, jobs, mode }) {
+  const clear = (trip) => mode !== "standby" && h("button.small", { "data-action": "clear", "data-trip": trip }, "Clear…");
+  return [
+    hold && h("p", h("b", "Held "), `since ${clock(hold.since_s)} by `, h("bdi", hold.who), ": ", h("bdi", hold.why || "no reason given")),
+    trips.slice(0, 5).map((trip) => h("p", h("b", "Trip: "), h("bdi", trip), " ", clear(trip))),
+    limits.length > 0 && h("p", h("b", "Operators' limits: "), some(limits.map((limit) => `${limit.key} to ${limit.watts / 1e3} kW`))),
+    jobs.length > 0 && h("p", h("b", "Announced jobs: "), some(jobs.map((job) => `${job.name} at ${clock(job.start_s)}`))),
+  ];
+}
+
+function advice(state, status) {
+  if (state === "standby") return h("p", "Open the leader's page to see the hall, or to hold it.");
+  if (state !== "dead") return null;
+  return h("p", "The gateway is stopped or hung, or this device cannot reach it. Check the hall on the building's own system. ",
+    status?.active !== false && ["To hand everything back, stop the gateway and run ", h("code", "coldaisle release"), " on its machine. "],
+    "This page keeps trying.");
+}
+
+export function showBanner(view) {
+  const { status, age_s } = view, state = stateOf(view), [word, meaning] = modeWords(state, view);
+  const isLive = state !== "dead" && Boolean(status.step) && age_s <= status.stale_after_s;
+  const level = isLive ? status.condition : "unknown";
+  const read = status?.step && (isLive ? `read ${duration(age_s)} ago` : `last read ${clock(status.step.time_s)}`);
+  Object.assign(document.body.dataset, { state, live: isLive });
+  document.title = [word.toUpperCase(), isLive && level, status?.demo && "simulated", status?.site, "coldaisle"].filter(Boolean).join(" · ");
+  show(byId("spoken"), `${word}. ${HEADLINES[level]}.`);
+  show(byId("detail-mode"), [word, status?.demo && "simulated", read].filter(Boolean).join(" · "));
+  show(byId("mode"),
+    h("div.state", h("strong", word), status?.demo && h("span.tag", "Simulated"), h("span.meaning", meaning)),
+    h("div.where", h("bdi", status?.site), h("span", read)),
+    stopButton(state, status));
+  byId("condition").className = level;
+  show(byId("condition"), mark(level), h("div",
+    h("h1", HEADLINES[level]),
+    advice(state, status),
+    status?.step && !isLive && h("p", h("b", `Everything below is ${duration(age_s)} old.`)),
+    h("div.reading",
+      h("ul.plain", status?.concerns.map((concern) => h("li", mark(concern.level), h("span", sentence(concern.text))))),
+      status?.step && interlock(status)),
+    status && state !== "dead" && standing(status)));
+}

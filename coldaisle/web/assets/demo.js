@@ -1,0 +1,30 @@
+// The failures that a visitor to `coldaisle demo` can cause.
+
+import { get, post } from "./api.js";
+import { byId, h, link, show } from "./dom.js";
+import { duration } from "./words.js";
+
+const FAILURES = {
+  cooling: ["Fail the cooling", "Restore the cooling", "zones.zone-1",
+    " has lost its chilled water. Its inlets pass their aim in about 20 s; coldaisle then cools harder and slows its GPUs."],
+  power: ["Cut the power", "Restore the power", "budgets.row-1",
+    " and every other row may draw three quarters of what it did. coldaisle caps the GPUs within a step or two, and latency pays."],
+};
+let demo;
+
+export const demoToken = () => demo?.token;
+
+export async function showDemo(status) {
+  demo = status.demo ? await get("demo") : null;
+  const failures = Object.entries(FAILURES), isOn = (name) => demo.since_s[name] !== null;
+  show(byId("demo"), demo && [
+    h("div.buttons",
+      h("p", h("b", "This hall is simulated. "), "Break it, and watch the response."),
+      failures.map(([name, [start, end]]) =>
+        h(isOn(name) ? "button.main" : "button", { "data-action": "fail", "data-failure": name }, isOn(name) ? end : start))),
+    failures.map(([name, [, , subject, story]]) => isOn(name) &&
+      h("p.note", `For ${duration(status.now_s - demo.since_s[name])}, `, link(subject, subject.split(".")[1]), story)),
+  ]);
+}
+
+export const switchFailure = (failure) => post("demo", { failure, on: demo.since_s[failure] === null }, demo.token);

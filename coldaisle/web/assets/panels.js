@@ -1,0 +1,98 @@
+// The page's figures, tables and lists.
+
+import { budgets, pools, zones } from "./cards.js";
+import { folded, h, link, mark, table, tile } from "./dom.js";
+import { amount, celsius, clock, count, duration, figure, kelvin, number, percent, power, sentence, some, usd } from "./words.js";
+
+const LISTED = 6;
+const EVENT_LEVELS = { error: "critical", warning: "warning" };
+
+function worst(kind, items) {
+  const known = items.filter((item) => kind.level(item) !== "unknown" && kind.strain(item) !== null);
+  return known.reduce((a, b) => (kind.strain(b) > kind.strain(a) ? b : a), known[0] ?? items[0]);
+}
+
+export function figures(live) {
+  const { step } = live.status, gpus = step.readings.gpus, { warning, throttling } = live.map;
+  const zone = worst(zones, live.zones), budget = worst(budgets, live.budgets), pool = worst(pools, live.pools);
+  const heat = throttling.length ? "critical" : warning.length ? "warning" : gpus.trusted ? "ok" : "unknown";
+  return [
+    gpus.count > 0 && tile("Least GPU margin", kelvin(step.least_margin_k), gpus.trusted ? `${number(step.throttling)} throttling` : "no GPU is read", heat),
+    zone && tile("Inlet nearest its aim", celsius(zone.inlet_c), `${zone.name}, aim ${celsius(zone.inlet_max_c)}`, zones.level(zone)),
+    budget && tile("Fullest power budget", percent(budgets.strain(budget)), `${budget.name}, of ${power(budget.limit_w)}`, budgets.level(budget)),
+    pool && tile("Late in 5 min", pools.late(pool), `${pool.name}, ${percent(pool.violation_budget, 1)} allowed`, pools.level(pool)),
+    gpus.count > 0 && tile("GPU power", power(step.gpu_power_w), `${number(gpus.trusted)} of ${count(gpus.count, "GPU")} read`),
+  ];
+}
+
+export const overruled = ({ interlock }) => interlock !== "approved" && h("span.overruled", h("b", "Interlock: "), interlock);
+
+export function gpuGroups(groups) {
+  const limit = (text, unit) => (text === "as found" ? text : `${text}\u00a0${unit}`);
+  return groups.map((group) => h("li", h("b", count(group.gpus, "GPU")), h("span", sentence(group.reason),
+    h("span.quiet", ` (cap ${limit(group.cap_w, "W")}, clock ${limit(group.clock_mhz, "MHz")})`), overruled(group))));
+}
+
+export function doing({ status, zones: all }) {
+  const byReason = Map.groupBy(all.filter((zone) => zone.plan?.reason), (zone) => zone.plan.reason);
+  const cooling = [...byReason].map(([reason, members]) =>
+    h("li", h("b", some(members.map((zone) => zone.name), 1)), h("span", sentence(reason))));
+  const list = (items) => h("ul.reasons", items);
+  return [
+    h("h2", status.mode === "active" ? "What coldaisle is doing, and why" : "What coldaisle would do, if it were writing"),
+    list(gpuGroups(status.step.gpus_by_reason)), folded(cooling, 2, list),
+    all.length > 0 && !status.step.plan && h("p.note", "The cooling has no plan yet."),
+  ];
+}
+
+export function outlook(gpu) {
+  if (gpu.throttling) return [mark("critical"), " now"];
+  return gpu.time_to_throttle_low_s === null ? "not foreseen" : [mark("warning"), ` ${duration(gpu.time_to_throttle_low_s)}`];
+}
+
+export function closest({ closest: gpus }) {
+  const rows = gpus.map((gpu) => [link(gpu.name), kelvin(gpu.margin_k), figure(gpu.temp_c, "°C"), figure(gpu.power_w, "W"), outlook(gpu)]);
+  return [
+    h("h2", "Closest to throttling"),
+    rows.length ? table(["GPU", "Margin", "Core", "Power", "Throttles in"], rows) : h("p.note", "No GPU has a trusted reading."),
+  ];
+}
+
+function savingTile(saving, isWriting) {
+  if (!saving) return tile("Estimated saving", "–", "none yet");
+  const { saved_share: share, saved_kwh: kwh } = saving.total ?? saving.job;
+  const label = isWriting || saving.active_share > 0 ? "Estimated saving" : "It would have saved, by estimate";
+  const range = `${percent(share.low)} to ${percent(share.high)} of ${saving.total ? "all" : "GPU and cooling"} energy`;
+  const worth = saving.saved_usd ? `, ${usd(saving.saved_usd.estimate)}` : "";
+  return tile(label, percent(share.estimate), `${range}: ${amount(kwh.estimate)}\u00a0kWh${worth} in ${duration(saving.hours * 3600)}`);
+}
+
+export function economics({ status, economics: { recent, saving } }) {
+  const shown = [
+    ["Tokens per joule", recent.tokens_per_joule, amount], ["A million tokens cost", recent.usd_per_million_tokens, usd],
+    ["A useful GPU-hour costs", recent.usd_per_gpu_hour, usd], ["Energy costs, an hour", recent.energy_usd, usd],
+    ["PUE", recent.pue, (pue) => number(pue, 2)],
+  ].filter(([, value]) => value !== null);
+  return [
+    h("h2", "Efficiency and cost"),
+    h("div.figures", savingTile(saving, status.mode === "active"), shown.map(([label, value, form]) => tile(label, form(value), "last 5 min"))),
+    h("p.note", "The saving is a model's estimate, not a measurement. ", recent.notes.join(" ")),
+  ];
+}
+
+function timeline(entries, describe) {
+  if (!entries.length) return h("p.note", "None yet.");
+  return folded(entries, LISTED, (part) => h("ul.timeline", part.map((entry) => h("li", h("time", clock(entry.time_s)), h("div", describe(entry))))));
+}
+
+export const eventList = (entries) => timeline(entries, (event) => [
+  event.level in EVENT_LEVELS && [mark(EVENT_LEVELS[event.level]), " "],
+  h("b", sentence(event.kind.replaceAll("_", " "))), " ", h("bdi", event.subject), h("span.why", event.message),
+]);
+
+export const events = (live) => [h("h2", "Events"), eventList(live.events)];
+
+export const moves = (live) => [h("h2", "Recent moves"), timeline(live.moves, (move) => [
+  !move.written && [h("span.tag", "not written"), " "],
+  h("b", h("bdi", move.subject)), ` ${move.change}`, h("span.why", move.reason), overruled(move),
+])];
