@@ -9,9 +9,9 @@ from coldaisle.config.layout import Layout
 from coldaisle.models.demand import Served
 from coldaisle.models.latency import Engine, Mix, Objective, Pacing
 
-_START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 7.0, 3.0, 60.0
+_START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 6.0, 3.0, 60.0
 # Coarse histograms and chance both blur the count, so part of the budget is left unspent.
-_BUDGET_USED = 0.8
+_BUDGET_USED = 0.92
 # A pool that its budget holds to such clocks will be overrun by the worst bursts, so it spends only
 # this much of the rest of the time's allowance, and saves the remainder for them.
 _RATIONED_CLOCKS, _RATIONED_USE = (0.7, 0.9), (0.25, 1.0)
@@ -21,6 +21,7 @@ _FEEDBACK_S, _FEEDBACK_MISSES, _GAIN = 600.0, 20.0, 0.1
 _MOST_SURPRISE = 0.3
 _BATCH_TAU_S = 10.0
 _FALL_TAU_S = 10.0
+_GAUGE_WEIGHT = 0.4
 # An instance may get far more than its weight says, as when it takes what others spill.
 _GAUGE_FLOOR = 0.8
 
@@ -57,7 +58,8 @@ class Pace:
         # The batch shows how this instance fares, but trails a burst; arrivals show the burst.
         pacing = self.on_grid(engine, mix)
         arriving = pacing.steady_batch(requests_per_s * mix.output_tokens)
-        expected = np.maximum((np.maximum(usual, batch) + arriving) / 2, _GAUGE_FLOOR * usual)
+        expected = arriving + _GAUGE_WEIGHT * (np.maximum(usual, batch) - arriving)
+        expected = np.maximum(expected, _GAUGE_FLOOR * usual)
         # A prefill engine's gauge counts a queue, not a batch.
         expected = np.where(self._prefill, arriving + 0 * batch, expected)
         clock = pacing.slowest_clock(self.objective, state.caution[self._pool], expected)

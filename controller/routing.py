@@ -13,7 +13,7 @@ from coldaisle.config.arrays import Bools, Floats, Ints
 # An instance is rested only if those left would still have this much over the load.
 _REST_SPARE = 1.12
 # Of the pool, at each review: every move sends some conversations to a cold cache.
-_REST_SHARE = 0.03
+_REST_SHARE = 0.05
 _LEAST_WEIGHT = 0.05
 # Weights closer to full than this are not worth a difference.
 _NEARLY_FULL = 0.85

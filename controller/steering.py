@@ -15,7 +15,9 @@ from coldaisle.models.commands import Steering, SteerWhy
 from coldaisle.models.snapshot import Holder, SteeringReadings
 
 # A least-connections router sends everything to an empty instance, so its weight is ramped.
-_RISE_S = 20.0
+# Each request in a flood waits on the others' prefill: the ramp is steep only if it has to be.
+_RISE_S, _HURRIED_RISE_S, _FALL_S = 60.0, 20.0, 30.0
+_HURRIED_SPARE = 1.1
 # Weights are worked out for a clock this far above the pool's need, so that they rarely bind.
 _CLOCK_AHEAD = 0.08
 _EMERGENCY_SPARE = 1.5
@@ -29,6 +31,7 @@ class SteeringState:
     resting: Bools
     target_weight: Floats
     weight: Floats
+    rise_s: Floats
     concurrency: Floats
     variant: Ints
     why: Codes
@@ -49,6 +52,7 @@ class Steerer:
             np.zeros(count, bool),
             np.ones(count),
             np.full(count, np.nan),
+            np.full(count, _HURRIED_RISE_S),
             np.full(count, np.inf),
             np.full(count, -1),
             np.zeros(count, np.uint8),
@@ -65,8 +69,8 @@ class Steerer:
         state, layout = self.state, self._layout
         step_s = 0.0 if np.isnan(state.time_s) else time_s - state.time_s
         last = fill(state.weight, readings.weight)
-        weight = np.minimum(state.target_weight, last + step_s / _RISE_S)
-        weight = np.maximum(weight, last - step_s / layout.site.control.plan_period_s)
+        weight = np.minimum(state.target_weight, last + step_s / state.rise_s)
+        weight = np.maximum(weight, last - step_s / _FALL_S)
         switching = self.switching(readings)
         weight = np.where(switching, 0.0, weight)
         self.state = replace(state, time_s=time_s, weight=weight)
@@ -177,6 +181,8 @@ class Steerer:
             else:
                 concurrency[mine] = triage(batches, serving[mine], prospect.in_flight[mine], load)
         concurrency = np.where(prospect.known, np.ceil(concurrency), np.inf)
+        carried = group_sum(top_rate * serving * fill(self.state.weight, 1.0), pool_of, count)
+        hurried = (carried < _HURRIED_SPARE * prospect.load)[pool_of] | room.emergency
         old = self.state.concurrency
         steady = (concurrency > 0.9 * old) & (concurrency < 1.1 * old)
         limited = np.where(room.relief < 1, SteerWhy.AIRFLOW.value, room.why)
@@ -186,6 +192,7 @@ class Steerer:
             self.state,
             resting=resting,
             target_weight=np.where(serving | resting, weight, 1.0),
+            rise_s=np.where(hurried, _HURRIED_RISE_S, _RISE_S),
             concurrency=np.where(steady, old, concurrency),
             why=np.where(resting, SteerWhy.RESTING.value, why).astype(np.uint8),
         )

@@ -97,6 +97,8 @@ class ServingLearner:
             # Prefill then runs slower than the clock that is seen, and the draw is the cap's.
             paced = np.where(capped, self._curve.clock_for(cap), clock)
             power = np.where(capped, np.nan, power)
+            # Under the knee it duty-cycles, which the model does not cover.
+            paced[cap < self._curve.knee_power] = np.nan
         nearness = knee_nearness(paced, self._curve.knee_clock)
         usual = (batch > 0) & ~(snapshot.steering.variant > 0) & self._batches
         sample = (np.ones(count), 1 / paced, nearness, clock, power, batch, usual)
