@@ -1,6 +1,6 @@
 """The planner beside do-mpc on the same hall, and the planner alone on larger ones.
 
-python -m benchmarks.planner [--gpus 1024] [--plans 6] [--scenario day] [--times 10 100]
+python -m benchmarks.planner [--gpus 1024] [--plans 8] [--scenario day] [--times 1 10 100]
 
 The requests come from the simulated hall in closed loop, a minute apart. do-mpc gets the same
 equations with a clock for every GPU, as one problem. Times are CPU time on one core.
@@ -221,7 +221,7 @@ def main():
     ca.GlobalOptions.setNumpyMode(-1)  # do-mpc gives CasADi's values to NumPy.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=1024, help="a multiple of 256")
-    parser.add_argument("--plans", type=int, default=6)
+    parser.add_argument("--plans", type=int, default=8)
     parser.add_argument("--scenario", default="day")
     parser.add_argument("--times", type=int, nargs="*", default=[1, 10, 100])
     parser.add_argument("--alone", action="store_true", help="leave out do-mpc")

@@ -11,6 +11,8 @@ from coldaisle.config.arrays import Floats
 from coldaisle.controller.plan import STEPS_S
 
 Inputs = TypeVar("Inputs")
+# Merging repeated terms saves a seventh of each call, but triples the time to build.
+_WORTH_MERGING = 4
 
 
 class UnsolvedError(Exception):
@@ -103,13 +105,16 @@ class Batched:
     """
 
     def __init__(self, arguments: list[Any], results: list[Any]) -> None:
-        dense = [ca.densify(result) for result in results]
-        self._function = ca.Function("case", arguments, dense, {"cse": True})
+        self._symbols = arguments, [ca.densify(result) for result in results]
         self._shapes = [result.shape[::-1] for result in results]
-        self._buffer, self._run = self._function.buffer()
+        self._built: tuple[Any, Any, Any] | None = None
 
     def __call__(self, *arguments: Floats) -> list[Floats]:
-        cases, buffer = len(arguments[0]), self._buffer
+        cases = len(arguments[0])
+        if self._built is None:
+            function = ca.Function("case", *self._symbols, {"cse": cases >= _WORTH_MERGING})
+            self._built = function, *function.buffer()
+        _, buffer, run = self._built
         packed = [np.ascontiguousarray(each, float).reshape(cases, -1) for each in arguments]
         results = [np.empty((cases, *shape)) for shape in self._shapes]
         for case in range(cases):
@@ -117,7 +122,7 @@ class Batched:
                 buffer.set_arg(i, array[case].data)
             for i, array in enumerate(results):
                 buffer.set_res(i, array[case].data)
-            self._run()
+            run()
         return results
 
 

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from coldaisle.cli.calibrate import ModelFile
+from coldaisle.cli.orders import Why, give
 from coldaisle.config.errors import InputError, RunError
+from coldaisle.web.text import as_lines
 
 if TYPE_CHECKING:
     from coldaisle.config.site import Site
@@ -68,6 +70,7 @@ def plan(
     announce: Annotated[
         str | None, _option("A name under which to tell the site's running gateway of the job.")
     ] = None,
+    why: Why = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Find a job's setpoint and clock of least energy, its margins, and when to cool ahead."""
@@ -133,17 +136,15 @@ def plan(
     else:
         print("\n".join(lines(job, found, precool_at)))
     if announce is not None:
-        _announce(site, job)
+        _announce(site, job, why)
 
 
-def _announce(site: "Site", job: "Job") -> None:
-    from coldaisle.web.client import ask
-
-    answer = ask(site.state_dir, "POST", "announce", {"job": asdict(job)})
+def _announce(site: "Site", job: "Job", why: str) -> None:
+    answer = give(site.state_dir, "announce", why, job=asdict(job))
     if answer is None:
         raise RunError(f"no gateway is running on {site.state_dir}, so nothing was announced")
     if answer["problems"]:
-        raise RunError("; ".join(answer["problems"]))
+        raise RunError(as_lines(answer["problems"]))
     typer.echo(f"Announced as {job.name}.", err=True)
 
 

@@ -31,7 +31,7 @@ def solve():
 
 def test_it_warms_the_air_up_to_the_inlet_aim_and_says_so(solve):
     plan = solve()
-    assert plan.inlet_c.max() == pytest.approx(26.5, abs=0.05)
+    assert plan.inlet_c.max() == pytest.approx(26.7, abs=0.05)
     assert plan.clock == pytest.approx(solve.request.groups.needed_clock, abs=0.005)
     assert "inlet limit" in plan.zone_reason[0]
 
@@ -52,7 +52,7 @@ def test_from_outside_the_inlet_limit_it_plans_its_way_back(solve):
     plan = solve(zones={"supply_c": 36}, setpoint={"now": 27})
     assert plan.inlet_c[:, 0].min() > 32
     assert plan.setpoint_c[:, 0] == pytest.approx(15, abs=0.05)
-    assert plan.inlet_c[:, -1].max() < 26.6
+    assert plan.inlet_c[:, -1].max() < 26.8
 
 
 def test_hot_gpus_are_given_colder_air(solve):

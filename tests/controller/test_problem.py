@@ -119,7 +119,7 @@ def test_no_price_makes_energy_outbid_a_limit(cheap, dear):
     worth = cold_w_per_k(weight, request.room, air, np.ones(2))
     request = altered(request, zones={"cold_w_per_k": worth})
     plan = Planner(rig.layout).solve(replace(request, energy_weight=weight[None]))
-    assert plan.inlet_c.max() < 26.51
+    assert plan.inlet_c.max() < request.zones.inlet_aim_c.max() + 0.01
     assert plan.setpoint_c.min() > 17.9
     assert (plan.clock > request.groups.needed_clock - 1e-3).all()
 
