@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from coldaisle.config.arrays import Floats, Ints, spread
+from coldaisle.drivers.sim.fleet import PoolTotals
 from coldaisle.drivers.sim.hall import Hall, Totals
 from coldaisle.simulation.contender import (
     Contender,
@@ -53,7 +54,9 @@ class BestFixed(Contender):
 
     def _clock_dial(self, pool: int) -> Dial:
         layout = self.hall.layout
-        gpus = np.flatnonzero(spread(layout.instance_pool * 1.0, layout.gpu_instance) == pool)
+        gpus = np.flatnonzero(
+            spread(layout.instance_pool.astype(float), layout.gpu_instance) == pool
+        )
         low, top = layout.gpu_min_mhz[gpus].min(), layout.gpu_max_mhz[gpus].max()
         values = np.append(np.arange(low, top, layout.gpu_step_mhz[gpus].min()), top)
         return Dial(f"pools.{layout.pools[pool]}.clock_mhz", gpus, values)
@@ -109,7 +112,8 @@ class BestFixed(Contender):
 
     def _judge(self, totals: Totals) -> Score:
         """A request that passes through two pools must keep the objective end to end as well."""
-        parts = [*(totals.pools[self.hall.layout.pools[p]] for p in self._pools), totals]
+        parts = [totals.pools[self.hall.layout.pools[p]] for p in self._pools]
+        parts.append(PoolTotals(totals.requests, totals.slo_violation_rate))
         requests = np.array([part.requests for part in parts])
         missed = np.rint(requests * [part.slo_violation_rate for part in parts])
         if self._allowed is None:

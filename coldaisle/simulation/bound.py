@@ -64,7 +64,8 @@ def _work_w(hall: Hall, speeds: Speeds, minutes: range) -> Floats:
     for pool in np.unique(engines["pool"]):
         mine = [minute[minute["pool"] == pool] for minute in arrivals]
         prices_j = np.min(
-            [_token_j(hall, speeds, e) for e in np.flatnonzero(engines["pool"] == pool)], axis=0
+            [_token_j(hall, speeds, e) for e in np.flatnonzero(engines["pool"] == pool).tolist()],
+            axis=0,
         )
         # The first output token comes with the prefill.
         for name, free, price_j in zip(("prompt", "output"), (0, 1), prices_j, strict=True):

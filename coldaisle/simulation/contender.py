@@ -67,7 +67,7 @@ def cooling_dials(layout: Layout) -> list[Dial]:
     dials = []
     for (_, low, high, step), members in kinds.items():
         steps = np.arange(math.ceil(low / step - 1e-6), math.floor(high / step + 1e-6) + 1)
-        values = steps * step if len(steps) else np.array([low])
+        values = np.array(steps * step if len(steps) else [low], float)
         dials.append(Dial(layout.actuators[members[0]].key, np.array(members), values))
     return dials
 

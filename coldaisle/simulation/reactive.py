@@ -105,7 +105,7 @@ class Reactive(Contender):
         )
         cap_w += gains.cap_w_per_k * room_k
         self._thermal_cap_w = np.clip(cap_w, layout.gpu_min_w, layout.gpu_max_w)
-        return self._thermal_cap_w
+        return np.asarray(self._thermal_cap_w)
 
     def _for_budgets(self, snapshot: Snapshot, gpu_w: Floats, server_w: Floats) -> Floats:
         """Every GPU under a budget is held to the same share of its full power."""

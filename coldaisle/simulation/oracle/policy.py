@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from coldaisle.config.arrays import Floats, group_sum, missing, spread
+from coldaisle.config.arrays import Floats, missing, spread
 from coldaisle.controller.sharing import share_watts
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.serving import PREFILL_S_PER_TOKEN
@@ -74,7 +74,7 @@ class Oracle(Contender):
         minute = first + int(ahead.sum(axis=1).argmax())
         awake, pool = self._serving.awake(60 * minute), layout.instance_pool
         tokens = future.prompt_tokens[minute][pool] * awake
-        tokens /= group_sum(awake * 1.0, pool, len(layout.pools))[pool]
+        tokens /= np.bincount(pool, awake)[pool]
 
         steady = SteadyHall(hall)
         busy_mhz = clock_at_least(layout, _BUSY_CLOCK)

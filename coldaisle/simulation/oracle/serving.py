@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, Ints, group_mean, group_sum
+from coldaisle.config.arrays import Bools, Floats, Ints, group_mean
 from coldaisle.controller.routing import rest_order
 from coldaisle.drivers.sim.compiled import Table
 from coldaisle.drivers.sim.fleet import FOUND_WEIGHT, Fleet
@@ -112,7 +112,7 @@ class Serving:
         count, kinds = len(self._budget), len(SHORT_OUTPUTS) + 1
         pool, prompt = arrivals["pool"], arrivals["prompt"].astype(float)
         source = self.future.source[self._pool]
-        share = awake / group_sum(awake * self._period_s, self._pool, count)[self._pool]
+        share = awake / np.bincount(self._pool, awake)[self._pool] / self._period_s
         inflows = np.zeros(len(share), INFLOW)
         for name, sizes in (("requests", None), ("tokens", prompt), ("variance", prompt**2)):
             inflows[name] = np.bincount(pool, sizes, count)[source] * share
