@@ -94,7 +94,8 @@ class Reactive(Contender):
         # With no servers listed, nothing says how much air a zone draws.
         wanted = np.where(self._heat_w > 0, wanted, 100.0)[[z[0] for z in self._zones]]
         fan = np.clip(np.ceil(wanted / self._step) * self._step, self._low, self._high)
-        return np.select([self._setpoint & moved, self._fan], [setpoint, fan], np.nan)
+        setting: Floats = np.select([self._setpoint & moved, self._fan], [setpoint, fan], np.nan)
+        return setting
 
     def _for_heat(self, snapshot: Snapshot) -> Floats:
         layout, gpus, gains = self.hall.layout, snapshot.gpus, self._gains
