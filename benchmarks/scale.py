@@ -33,7 +33,7 @@ from tests.support.processes import Gateway
 PERIOD_S = 2.0
 MOST_LATE_S = 0.5
 GATEWAY_MB, AGENT_MB, AGENT_CORES = 500, 60, 0.01
-# In /proc/PID/smaps: its offset, device and inode, what is resident, and how much of that is a copy.
+# In /proc/PID/smaps: its offset, device and inode, what is resident, and how much is a copy.
 _FILE_MAPPING = re.compile(
     r"^\S+ \S+ (\S+ \S+ [1-9]\d*) .*?^Rss: +(\d+).*?^Anonymous: +(\d+)", re.M | re.S
 )
@@ -78,10 +78,10 @@ def start_hall(stack, folder, zones, hosts):
         port = trial.getsockname()[1]
     make_certificates(folder, [name for z in range(zones) for name in hall.names_in(z)], days=3)
     processes, pipes = [], []
-    for first in range(min(hosts, zones)):
+    jobs = [(hall.serve_agents, (range(n, zones, hosts), port, folder)) for n in range(hosts)]
+    for job in (*jobs, (hall.serve_units, (range(zones),))):
         ours, theirs = multiprocessing.Pipe()
-        arguments = range(first, zones, hosts), port, folder, theirs
-        processes.append(multiprocessing.Process(target=hall.host, args=arguments, daemon=True))
+        processes.append(multiprocessing.Process(target=hall.host, args=(*job, theirs)))
         processes[-1].start()
         stack.callback(processes[-1].kill)
         theirs.close()
@@ -155,7 +155,7 @@ def measure(folder, zones, hosts, seconds, warm_up_s):
         gateway.stop()
 
     times_s, gpu_ages_s, point_ages_s, behind = read_journal(folder, since_s, until_s)
-    late_s = np.maximum(np.diff(times_s) - PERIOD_S, 0)
+    late_s = np.maximum(np.diff(times_s, prepend=times_s[0]) - PERIOD_S, 0)
     due = int(seconds / PERIOD_S)
     print(
         f"{zones * hall.ZONE_SERVERS:,} agents, a tenth of them dead or slow, and {2 * zones} "
@@ -184,7 +184,7 @@ def main():
     parser.add_argument("--agents", type=int, default=1280, help="a multiple of 32")
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--warm-up", type=float, default=20, help="seconds that are not measured")
-    parser.add_argument("--hosts", type=int, default=2, help="processes that serve the hall")
+    parser.add_argument("--hosts", type=int, default=2, help="processes that serve the agents")
     parser.add_argument("--keep", type=Path, help="a new folder, for the logs and the journal")
     given = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

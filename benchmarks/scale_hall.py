@@ -1,29 +1,28 @@
 """A large hall's equipment on loopback, for benchmarks/scale.py.
 
-The agents are the real ones, each on its own address with its own certificate. The GPUs and the
-cooling units beneath them only make plausible readings: the simulated hall would take the cores
-that are being measured.
+Each agent has its own address and certificate, and the real protocol. Beneath that, the agents and
+the cooling units only make plausible readings: anything more would take the cores being measured.
 """
 
 import asyncio
 import contextlib
 import gc
+import logging
 import math
 import random
 import time
 from collections import Counter
-from concurrent.futures import Future, ThreadPoolExecutor
-from types import SimpleNamespace
 
 import structlog
 from aiohttp import web
 from bacpypes3.local.binary import BinaryInputObject
 
-from coldaisle.drivers.agents.core import Agent
-from coldaisle.drivers.agents.routes import agent_app
+from coldaisle.drivers.agents.protocol import Command, GpuStatus, Report
+from coldaisle.drivers.agents.routes import answer
 from coldaisle.drivers.agents.tls import tls_context
 from coldaisle.drivers.gpu.backend import Gpu
 from coldaisle.drivers.sim.tenants import GPU_TYPES
+from coldaisle.safety.lease import Tenancy, Terms, admit
 from tests.support.bacnet_devices import Controller, sensor, setpoint
 from tests.support.modbus_devices import ModbusBus, Unit
 
@@ -33,10 +32,10 @@ REAL_AGENT = "127.1.1.1"
 AILMENTS = "refuses", "hangs", "too slow", "slow"
 _DELAY_S = {"hangs": 60.0, "too slow": 3.0, "slow": 1.0}
 _SENSORS = "supply", "return", "power", "inlet", "inlet 2", "dew point"
-_IDLE_S = 2.5
-"""An agent steps at every command. Only its own steps between them are left out."""
 _SERVER_KW = 7.2
 """Under a server's 8 kW at its worst, so every GPU has a lease, renewed at every step."""
+
+_requests = Counter()
 
 
 def names_in(zone):
@@ -113,89 +112,78 @@ def _air(setpoint_c):
     return [value + random.gauss(0, 0.05) for value in values]
 
 
-class _Gpus:
+class _Agent:
+    """It admits commands as the real one does, and has no guard, record or expiry."""
+
     def __init__(self, name):
-        self._uuids = [f"GPU-{name:0>34}-{i}" for i in range(8)]
-        self._cap_w = dict.fromkeys(self._uuids, 700.0)
-        self._ceiling_mhz = dict.fromkeys(self._uuids, 1980.0)
+        self._terms = dict.fromkeys((f"GPU-{name:0>34}-{i}" for i in range(8)), Terms())
+        self._tenancy = Tenancy(name)
         self._phase = random.uniform(0, 2 * math.pi)
 
-    async def read(self):
-        wanted_w = 520 + 150 * math.sin(time.monotonic() / 40 + self._phase)
-        return [self._read(i, uuid, wanted_w) for i, uuid in enumerate(self._uuids)]
+    async def command(self, command):
+        self._tenancy = admit(self._tenancy, command.claim, time.monotonic())
+        self._terms |= dict.fromkeys(self._terms, Terms()) if command.release else command.gpus
+        return await self.report()
 
-    def _read(self, index, uuid, wanted_w):
-        cap_w, clock_mhz = self._cap_w[uuid], self._ceiling_mhz[uuid]
-        power_w = round(min(wanted_w * clock_mhz / 1980, cap_w) - 10 * random.random(), 3)
-        temp_c = float(round(28 + 0.06 * power_w + random.random()))
-        readings = temp_c, temp_c + 5, 87 - temp_c, power_w, clock_mhz, 0.95, False, cap_w, cap_w
-        limits = 700.0, 200.0, 700.0, 345.0, 1980.0, 15.0, 87.0, 95.0
-        return Gpu(uuid, index, "NVIDIA H100 80GB HBM3", "", *readings, *limits)
-
-    async def set_cap(self, allowed):
-        self._cap_w[allowed.uuid] = allowed.cap_w
-
-    async def set_ceiling(self, allowed):
-        self._ceiling_mhz[allowed.uuid] = allowed.ceiling_mhz or 1980.0
+    async def report(self):
+        now_s, tenancy = time.monotonic(), self._tenancy
+        epoch, sequence = tenancy.newest.get(tenancy.gateway, (-1, -1))
+        wanted_w = 520 + 150 * math.sin(now_s / 40 + self._phase)
+        gpus = [_status(i, *gpu, wanted_w, sequence) for i, gpu in enumerate(self._terms.items())]
+        lease = tenancy.gateway, epoch, sequence, now_s < tenancy.until_s
+        return Report(1, tenancy.session, now_s, True, *lease, 0.0, "", gpus, [])
 
 
-class _InLine(ThreadPoolExecutor):
-    """These agents keep their records in memory, so they need no thread to wait on a disk."""
+def _status(index, uuid, terms, wanted_w, sequence):
+    cap_w, clock_mhz = terms.cap_w or 700.0, terms.ceiling_mhz or 1980.0
+    power_w = round(min(wanted_w * clock_mhz / 1980, cap_w) - 10 * random.random(), 3)
+    temp_c = (28 + 0.06 * power_w + random.random()) // 1
+    readings = temp_c, temp_c + 5, 87 - temp_c, power_w, clock_mhz, 0.95, False, cap_w, cap_w
+    limits = 700.0, 200.0, 700.0, 345.0, 1980.0, 15.0, 87.0, 95.0
+    gpu = Gpu(uuid, index, "NVIDIA H100 80GB HBM3", "", *readings, *limits)
+    custodian = "agent" if terms.cap_w or terms.ceiling_mhz else "nobody"
+    return GpuStatus(gpu, 700.0, terms.ceiling_mhz, None, custodian, "", sequence)
 
-    def submit(self, work, *arguments):
-        done = Future()
-        done.set_result(work(*arguments))
-        return done
 
+async def _serve_agent(name, port, folder):
+    agent, ailment = _Agent(name), ailment_of(name)
 
-async def _serve_agent(name, port, folder, counts):
-    ailment = ailment_of(name)
-
-    @web.middleware
-    async def ail(request, handler):
-        counts[request.method] += 1
+    async def handle(request):
+        _requests[request.method] += 1
         if ailment:
             await asyncio.sleep(_DELAY_S[ailment])
-        return await handler(request)
+        return await answer(agent, Command, request)
 
-    agent = Agent(_Gpus(name), name, period_s=_IDLE_S)
-    agent.activate(SimpleNamespace(entries={}, put=lambda *_: None))
-    app = agent_app(agent)
-    app.middlewares.append(ail)
-    runner = web.AppRunner(app, access_log=None)
-    await runner.setup()
     files = (folder / "agents" / f"{name}.{kind}" for kind in ("crt", "key"))
     tls = tls_context(folder / "ca.crt", *files, server=True)
-    await web.TCPSite(runner, name, port, ssl_context=tls).start()
-    return asyncio.create_task(agent.run())
+    server = web.Server(handle, access_log=None)
+    return await asyncio.get_running_loop().create_server(server, name, port, ssl=tls)
 
 
-async def _serve(zones, port, folder, pipe):
-    counts, devices, units, tasks = Counter(), {}, [], []
-    (loop := asyncio.get_running_loop()).set_default_executor(_InLine())
+async def serve_agents(zones, port, folder, ready):
+    for name in (name for z in zones for name in names_in(z)):
+        if name != REAL_AGENT and ailment_of(name) != "refuses":
+            await _serve_agent(name, port, folder)
+    ready({})
+    await asyncio.Future()
+
+
+async def serve_units(zones, ready):
+    devices, units = {}, []
     async with contextlib.AsyncExitStack() as stack:
         for z in zones:
-            for name in names_in(z):
-                if name != REAL_AGENT and ailment_of(name) != "refuses":
-                    tasks.append(await _serve_agent(name, port, folder, counts))
             unit = Unit(holding={0: 180, 1: 1000, 2: 0}, discrete={0: 1})
             armed = BinaryInputObject(
                 objectIdentifier="binary-input,0", objectName="armed", presentValue="active"
             )
             inputs = [sensor(i, 0.0) for i in range(len(_SENSORS))]
             commands = [setpoint(i, value) for i, value in enumerate((18.0, 100.0, 0.0))]
-            for key, device in (
-                ("modbus", ModbusBus({1: unit})),
-                ("bacnet", Controller([*inputs, *commands, armed])),
-            ):
-                devices[f"{key}-{z}"] = (await stack.enter_async_context(device)).device()
+            servers = ModbusBus({1: unit}), Controller([*inputs, *commands, armed])
+            for key, server in zip(("modbus", "bacnet"), servers, strict=True):
+                devices[f"{key}-{z}"] = (await stack.enter_async_context(server)).device()
             units.append((unit, inputs, commands[0]))
-        breathing = asyncio.create_task(_breathe(units))
-        await asyncio.sleep(0)
-        gc.freeze()
-        pipe.send(devices)
-        loop.add_reader(pipe, lambda: pipe.recv() and pipe.send(counts))
-        await breathing
+        ready(devices)
+        await _breathe(units)
 
 
 async def _breathe(units):
@@ -208,8 +196,15 @@ async def _breathe(units):
         await asyncio.sleep(10)
 
 
-def host(zones, port, folder, pipe):
+def host(serve, arguments, pipe):
     """Sends its devices' tables when ready, and then its count of requests whenever asked."""
+
+    def ready(devices):
+        gc.freeze()
+        pipe.send(devices)
+        asyncio.get_running_loop().add_reader(pipe, lambda: pipe.recv() and pipe.send(_requests))
+
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory(), processors=[lambda *_: ""])
-    random.seed(zones[0])
-    asyncio.run(_serve(zones, port, folder, pipe))
+    logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
+    random.seed(arguments[0].start)
+    asyncio.run(serve(*arguments, ready))

@@ -23,8 +23,8 @@ from coldaisle.models.snapshot import GpuReadings, Holder, Quality, Snapshot
 from coldaisle.safety.lease import Refused
 
 _LARGE_FLEET = 256
-_DOUBTED = 3
-"""After this many failures in a row, a large fleet's agent is only polled, and in turn."""
+_DOUBTED = 2
+"""After this many failures in a row, a large fleet's agent is only polled."""
 _MEASURED = (
     "temp_c",
     "memory_c",
@@ -70,7 +70,14 @@ class AgentSource:
     def __init__(self, layout: Layout, clock: Clock) -> None:
         self.layout = layout
         self._clock = clock
-        self._client = AgentClient(layout.site.agents)
+        self._is_large = sum(bool(server.group.agent) for server in layout.servers) > _LARGE_FLEET
+        access = layout.site.agents
+        if self._is_large:
+            # A time-out costs a new connection, so under load each would cause ten more. A late
+            # reply is waited for instead: silence shows in the age of the last one.
+            timeout_s = max(access.timeout_s, layout.site.control.lease_s / 3)
+            access = access.model_copy(update={"timeout_s": timeout_s})
+        self._client = AgentClient(access)
         self._period_s = layout.site.control.period_s
         self.links = [
             self._link(number, server, server.url(server.group.agent))
@@ -78,8 +85,7 @@ class AgentSource:
             if server.group.agent
         ]
         # A command's reply saves a poll. A large fleet accepts older readings to save nearly all.
-        self._is_large = len(self.links) > _LARGE_FLEET
-        self._fresh_s = self._period_s * (1.25 if self._is_large else 0.5)
+        self._fresh_s = self._period_s * (0.95 if self._is_large else 0.5)
         self._dialling = Dialling()
         self.writing = False
         """Set by a writer, as are the next two."""
@@ -168,10 +174,9 @@ class AgentSource:
     async def _call(self, link: Link, ask: Callable[[], Awaitable[Report]], fence: Fence) -> bool:
         """Whether it was answered. Raises Refused."""
         is_connected = link.report is not None and not link.misses
-        turn = self._dialling.retry if link.misses >= _DOUBTED else self._dialling.turn
         link.calls += 1
         try:
-            async with nullcontext() if is_connected else turn():
+            async with nullcontext() if is_connected else self._dialling.turn():
                 if not fence():
                     return False
                 sent_s, report = self._clock(), await ask()

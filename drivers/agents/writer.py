@@ -43,7 +43,7 @@ class AgentWriter:
         self._pending: tuple[Approved, dict[Link, Report]] | None = None
         self._dispatching = False
         self._queued: dict[Link, Command] = {}
-        self._sending: set[Link] = set()
+        self._sending: dict[Link, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
         source.writing = True
@@ -70,6 +70,12 @@ class AgentWriter:
         self._stopped = True
         self._pending = None
         self._queued.clear()
+        if self._sending:
+            await asyncio.wait(
+                self._sending.values(), timeout=self._source.layout.site.agents.timeout_s
+            )
+        for sending in self._sending.values():
+            sending.cancel()
         while self._tasks:
             await asyncio.wait(self._tasks)
 
@@ -78,10 +84,11 @@ class AgentWriter:
         inside = next(iter(self._inside.values()), None)
         return await release_agents(self._source.layout.site, self._record, inside)
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _release_leftovers(self) -> None:
         """As the earlier run, so that it cannot undo this one's leases by another route."""
@@ -144,8 +151,8 @@ class AgentWriter:
         self._queued |= commands
         latest_s = self._source.layout.site.control.period_s / 2
         for count, link in enumerate(k for k in commands if k not in self._sending):
-            self._sending.add(link)
-            self._spawn(self._send(link, min(count // _BATCH * _BATCH_GAP_S, latest_s)))
+            delay_s = min(count // _BATCH * _BATCH_GAP_S, latest_s)
+            self._sending[link] = self._spawn(self._send(link, delay_s))
 
     async def _put_on_record(self, links: list[Link]) -> list[Link]:
         """Returns those that could not be."""
@@ -167,7 +174,7 @@ class AgentWriter:
             while command := self._queued.pop(link, None):
                 await self._source.send(link, command, self._may_send)
         finally:
-            self._sending.discard(link)
+            del self._sending[link]
 
     def _may_send(self) -> bool:
         return not self._stopped and self._record.may_write()
