@@ -19,7 +19,8 @@ def energy_weight(tariff: Tariff | None, time_s: float) -> Floats:
     if tariff is None or not tariff.varies:
         return np.ones(len(STEPS_S))
     weight: Floats = tariff.weight(time_s + _SAMPLES_S).mean(axis=0)
-    return weight / weight.max()
+    weight /= weight.max()
+    return weight
 
 
 def cold_w_per_k(weight: Floats, room: Room, air: ZoneAir, per_w: Floats) -> Floats:
