@@ -24,7 +24,7 @@ _NEAR_K = 10.0
 # A wrong power model must not turn the cap into a brake.
 _CAP_OVER_PEAK = 1.25
 _CAP_OVER_MEAN = 1.1
-_CAP_STEP_W = 5.0
+_CAP_STEP_W = 2.0
 _LOOSE_CAP_STEP_W = 25.0
 
 

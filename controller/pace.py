@@ -15,6 +15,7 @@ _BUDGET_USED = 0.92
 # A pool that its budget holds to such clocks will be overrun by the worst bursts, so it spends only
 # this much of the rest of the time's allowance, and saves the remainder for them.
 _RATIONED_CLOCKS, _RATIONED_USE = (0.7, 0.9), (0.25, 1.0)
+_CAUTION_BY_AIM = 0.6
 # Missing twice the target for this long, or for this many misses, moves caution by `_GAIN`.
 _FEEDBACK_S, _FEEDBACK_MISSES, _GAIN = 600.0, 20.0, 0.1
 # An overload misses everything, and says nothing of the tail.
@@ -35,6 +36,8 @@ class PaceState:
     """For each pool: how many spreads above the mean must still keep the objective."""
     excess: Floats
     """For each pool: recent misses over the target."""
+    use: Floats
+    """For each pool: the share of its target that it aims at."""
 
 
 class Pace:
@@ -46,7 +49,9 @@ class Pace:
         self._prefill = np.array([pool.phase == "prefill" for pool in pools], bool)[self._pool]
         count, caution = len(self._pool), np.full(len(pools), _START_CAUTION)
         self._grid: tuple[Engine, Mix, Pacing] | None = None
-        self.state = PaceState(-np.inf, missing(count), missing(count), caution, 0 * caution)
+        self.state = PaceState(
+            -np.inf, missing(count), missing(count), caution, 0 * caution, np.ones(len(pools))
+        )
 
     def update(
         self, time_s: float, engine: Engine, mix: Mix, batch: Floats, requests_per_s: Floats
@@ -64,7 +69,7 @@ class Pace:
         expected = np.where(self._prefill, arriving + 0 * batch, expected)
         clock = pacing.slowest_clock(self.objective, state.caution[self._pool], expected)
         clock = np.maximum(clock, smooth(state.clock, clock, np.exp(-step_s / _FALL_TAU_S)))
-        self.state = PaceState(time_s, usual, clock, state.caution, state.excess)
+        self.state = PaceState(time_s, usual, clock, state.caution, state.excess, state.use)
         return clock
 
     def on_grid(self, engine: Engine, mix: Mix) -> Pacing:
@@ -98,8 +103,10 @@ class Pace:
         in_play = (state.clock < rationed - 0.005) & (in_force > state.clock - 0.05)
         share = np.where(excess > 0, self._share(in_play, served), self._share(tested, served))
         caution = state.caution * np.exp(_GAIN * surprise * share)
+        # Feedback is too slow for a new aim, and blind at the peak, where the budget sets the pace.
+        caution *= (state.use / use) ** _CAUTION_BY_AIM
         caution = np.clip(caution, _MIN_CAUTION, _MAX_CAUTION)
-        self.state = replace(state, caution=caution, excess=excess)
+        self.state = replace(state, caution=caution, excess=excess, use=use)
 
     def _share(self, flags: Bools, served: Served) -> Floats:
         """Of each pool's requests, those served by the flagged instances."""
