@@ -25,8 +25,8 @@ from coldaisle.web.frame import Frame
 from coldaisle.web.replies import read_json, reply
 from coldaisle.web.tokens import Tokens
 
-_POWER_LEFT = 0.75
-"""Of what each row draws when the power fails."""
+_POWER_LEFT = 0.85
+"""Of what each row draws when the power fails. The lowest caps cannot reach much under this."""
 
 
 class _Switch(msgspec.Struct, forbid_unknown_fields=True):

@@ -38,9 +38,12 @@ class Served:
 
     def step(self, count=1, tamper=lambda snapshot: snapshot):
         for snapshot, plan in inputs()[self.board.steps :][:count]:
-            self.now_s, self.snapshot = snapshot.time_s, tamper(snapshot)
-            self.decision = self.loop.step(self.snapshot, plan)
-            self.board.publish(Frame.of(self.loop, self.decision, "active"))
+            self.take(tamper(snapshot), plan)
+
+    def take(self, snapshot, plan=None):
+        self.now_s, self.snapshot = snapshot.time_s, snapshot
+        self.decision = self.loop.step(snapshot, plan)
+        self.board.publish(Frame.of(self.loop, self.decision, "active"))
 
     def token(self, name="operator"):
         return (self.folder / f"{name}.token").read_text().strip()

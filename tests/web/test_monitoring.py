@@ -88,3 +88,13 @@ async def test_a_stale_hall_leaves_a_gap_and_a_standby_is_healthy_but_not_ready(
         assert await web.ask("/healthz") == (200, "ok\n")
         assert 'coldaisle_mode{mode="standby"} 1' in await web.get("/metrics")
         assert "STANDBY" in await web.get("/status.txt")
+
+
+async def test_a_running_gateway_whose_step_is_a_minute_overdue_is_unhealthy(tmp_path):
+    async with served(tmp_path) as web:
+        web.step()
+        web.board.controls, web.board.due_s = object(), web.now_s + 2
+        web.now_s += 61
+        assert await web.ask("/healthz") == (200, "ok\n")
+        web.now_s += 2
+        assert await web.ask("/healthz") == (503, "the control loop has stopped stepping\n")

@@ -4,12 +4,19 @@
 const READ_MS = 9000, ORDER_MS = 60000;
 
 export class Refusal extends Error {}
+export class Silence extends Error {}
 
 async function call(path, timeout_ms, options) {
   // An address with a password in it is not a base that fetch accepts.
   const url = `${location.origin}${location.pathname}api/v1/${path}`;
-  const reply = await fetch(url, { ...options, signal: AbortSignal.timeout(timeout_ms) });
-  const body = await reply.json();
+  const signal = AbortSignal.timeout(timeout_ms);
+  let reply, body;
+  try {
+    reply = await fetch(url, { ...options, signal });
+    body = await reply.json();
+  } catch {
+    throw new Silence(signal.aborted ? "The gateway has stopped answering." : "The gateway cannot be reached.");
+  }
   if (!reply.ok) throw new Refusal(body.error);
   return body;
 }

@@ -4,7 +4,7 @@ import { byId, h, mark, show } from "./dom.js";
 import { clock, count, duration, sentence, some } from "./words.js";
 
 const HEADLINES = {
-  ok: "Everything is within its limits",
+  ok: "Heat and power are within limits",
   warning: "The hall needs watching",
   critical: "The hall needs attention now",
   unknown: "The hall's condition is unknown",
@@ -26,7 +26,7 @@ function holdWords({ handing_back, not_handed_back }) {
 
 function modeWords(state, { status, fault, age_s }) {
   switch (state) {
-    case "active": return ["Active", "coldaisle is in control, and writes to the hall."];
+    case "active": return ["Active", "coldaisle is in control."];
     case "shadow": return ["Shadow", "Only watching. Nothing is written."];
     case "held": return ["Held", holdWords(status.hold)];
     case "standby": return ["Standby", status.leader ? `Nothing is written from here. The leader is ${status.leader}.` : "Nothing is written from here, and no leader is known."];
@@ -78,9 +78,10 @@ export function showBanner(view) {
   Object.assign(document.body.dataset, { state, live: isLive });
   document.title = [word.toUpperCase(), isLive && level, status?.demo && "simulated", status?.site, "coldaisle"].filter(Boolean).join(" · ");
   show(byId("spoken"), `${word}. ${HEADLINES[level]}.`);
-  show(byId("detail-mode"), [word, status?.demo && "simulated", read].filter(Boolean).join(" · "));
+  show(byId("detail-mode"), [word, status?.demo && "simulated", !isLive && read].filter(Boolean).join(" · "));
   show(byId("mode"),
     h("div.state", h("strong", word), status?.demo && h("span.tag", "Simulated"), h("span.meaning", meaning)),
+    h("a.level", { href: "#", hidden: !isLive || level === "ok" }, mark(level), level),
     h("div.where", h("bdi", status?.site), h("span", read)),
     stopButton(state, status));
   byId("condition").className = level;

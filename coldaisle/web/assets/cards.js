@@ -3,7 +3,7 @@
 import { chart } from "./chart.js";
 import { h, link, mark, table } from "./dom.js";
 import { pastOf } from "./past.js";
-import { celsius, figure, latency, percent, power } from "./words.js";
+import { celsius, latency, percent, power } from "./words.js";
 
 const CARDS = 4;
 const OBJECTIVES = { ttft: "First token", tpot: "Each later token" };
@@ -24,7 +24,7 @@ export const zones = {
   body: (zone, status, past) => [
     h("p", h("strong", celsius(zone.inlet_c)), isLoop(zone) ? " coolant" : " hottest inlet",
       zone.setpoint_c !== null && `, setpoint ${celsius(zone.setpoint_c)}`,
-      zone.fan_pct !== null && `, ${isLoop(zone) ? "pumps" : "fans"} ${figure(zone.fan_pct, "%")}`),
+      zone.fan_pct !== null && `, ${isLoop(zone) ? "pumps" : "fans"} ${percent(zone.fan_pct / 100)}`),
     h("p.alarm", [
       zone.trips.length > 0 && "Tripped.", zone.fail_safe && "In fail-safe: a reading is not trusted.",
       !zone.permitted && "The BMS does not permit control.",

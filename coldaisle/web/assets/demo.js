@@ -5,10 +5,10 @@ import { byId, h, link, show } from "./dom.js";
 import { duration } from "./words.js";
 
 const FAILURES = {
-  cooling: ["Fail the cooling", "Restore the cooling", "zones.zone-1",
-    " has lost its chilled water. Its inlets pass their aim in about 20 s; coldaisle then cools harder and slows its GPUs."],
-  power: ["Cut the power", "Restore the power", "budgets.row-1",
-    " and every other row may draw three quarters of what it did. coldaisle caps the GPUs within a step or two, and latency pays."],
+  cooling: ["Fail cooling", "Restore cooling", "zones.zone-1",
+    " has had no chilled water, and nobody told coldaisle. Watch its inlet, its plan, and then its GPUs' clocks."],
+  power: ["Cut power", "Restore power", "budgets.row-1",
+    " and the other rows have been limited to 85% of what they drew. Watch the caps, and what they cost in latency."],
 };
 let demo;
 

@@ -1,6 +1,6 @@
 // One GPU, zone, budget or pool. The address names it, so it can be linked to and Back closes it.
 
-import { get, Refusal } from "./api.js";
+import { get } from "./api.js";
 import { budgets, cardBody, pools, zones } from "./cards.js";
 import { chart } from "./chart.js";
 import { byId, h, link, mark, show, table, tile } from "./dom.js";
@@ -20,11 +20,11 @@ async function gpuDetail(gpu, status) {
     h("h2", gpu.name),
     h("p.note", [gpu.type, gpu.uuid].filter(Boolean).join(" · "),
       gpu.zone && [" · ", link(`zones.${gpu.zone}`, gpu.zone)], gpu.budget && [" · ", link(`budgets.${gpu.budget}`, gpu.budget)]),
-    h("p.siblings", siblings(gpu.name).map((name, i) => (name === gpu.name ? h("b", i) : link(name, String(i))))),
+    h("p.siblings", siblings(gpu.slot).map((name, i) => (name === gpu.name ? h("b", i) : link(name, String(i))))),
     h("p.alarm", gpu.quality !== "good" && [mark("warning"), ` Its reading is ${gpu.quality}`, gpu.age_s !== null && `, and ${duration(gpu.age_s)} old`, ". "],
       gpu.degrading && "It is cooled worse than it was."),
     h("div.figures",
-      tile("Margin", kelvin(gpu.margin_k), gpu.margin_k !== null && ["throttling: ", outlook(gpu)]),
+      tile("Margin", kelvin(gpu.margin_k), gpu.margin_k !== null && ["throttles: ", outlook(gpu)]),
       tile("Core", figure(gpu.temp_c, "°C"), `memory ${figure(gpu.memory_c, "°C")}`),
       tile("Power", figure(gpu.power_w, "W"), `${percent(gpu.utilisation)} busy`),
       tile("Clock", figure(gpu.clock_mhz, "MHz"))),
@@ -61,7 +61,7 @@ export async function showDetail(live) {
   const subject = subjectOf();
   if (!subject) return dialog.close();
   const body = await describe(subject, live).catch((error) =>
-    [h("h2", subject), h("p", error instanceof Refusal ? sentence(error.message) : "The gateway does not answer.")]);
+    [h("h2", subject), h("p", sentence(error.message))]);
   if (subject !== subjectOf()) return;
   show(byId("detail-body"), body);
   if (!dialog.open) dialog.showModal();

@@ -1,6 +1,6 @@
 // Follows the gateway step by step, and notices when it cannot.
 
-import { get, Refusal } from "./api.js";
+import { get, Refusal, Silence } from "./api.js";
 import { showBanner } from "./banner.js";
 import { budgets, pools, section, zones } from "./cards.js";
 import { demoToken, showDemo, switchFailure } from "./demo.js";
@@ -56,13 +56,14 @@ function pause(delay_ms) {
 
 function explain(error) {
   if (error instanceof Refusal) return `The gateway refuses this page: ${error.message}`;
-  return error.name === "TimeoutError" ? "The gateway has stopped answering." : "The gateway cannot be reached.";
+  if (error instanceof Silence) return error.message;
+  reportError(error);
+  return `This page has failed, and may need reloading: ${error}`;
 }
 
 async function follow() {
   for (;;) {
     await update().catch((error) => {
-      console.error(error);
       fault = explain(error);
       tick();
     });
@@ -70,15 +71,13 @@ async function follow() {
   }
 }
 
-async function refresh() {
-  hear(await get("status"));
-  await showDemo(status);
-}
+/** After an order, without waiting for a step. A failure is `follow`'s to show. */
+const refresh = () => get("status").then(hear).then(() => showDemo(status)).catch(explain);
 
 document.addEventListener("click", ({ target }) => {
   const { action, trip, failure } = target.closest("[data-action]")?.dataset ?? {};
   if (action === "close") target.closest("dialog").close();
-  else if (action === "fail") switchFailure(failure).then(refresh);
+  else if (action === "fail") switchFailure(failure).then(refresh, explain);
   else if (action) askOrder(action, status, trip, demoToken());
 });
 byId("find").addEventListener("submit", (event) => {
@@ -86,6 +85,6 @@ byId("find").addEventListener("submit", (event) => {
   location.hash = addressOf(event.target.elements.subject.value.trim());
 });
 addEventListener("hashchange", () => live?.status.step && showDetail(live));
-takeOrders(() => refresh().catch(console.error));
+takeOrders(refresh);
 setInterval(() => document.hidden || tick(), 1000);
 follow();

@@ -4,13 +4,13 @@ import { addressOf, byId, h, show } from "./dom.js";
 import { kelvin } from "./words.js";
 
 // Each shade is further from the page's own lightness than the last, so hue is never needed.
-const FLOORS_K = [30, 20, 10, 5, -Infinity];
-const BANDS = ["30 K or more", "20–29", "10–19", "5–9", "under 5"];
-const CELLS_PX = [40, 32, 28, 24, 20, 18, 16, 12, 10, 8, 7, 6, 5, 4];
+const FLOORS_K = [40, 30, 20, 10, 5, -Infinity];
+const BANDS = ["40 K or more", "30–39", "20–29", "10–19", "5–9", "under 5"];
+const CELLS_PX = Array.from({ length: 37 }, (_, i) => 40 - i);
 const TALLEST_PX = 720, LABEL_PX = 18, GAP_PX = 12, NUMBERED_PX = 16;
 const canvas = byId("map"), pen = canvas.getContext("2d");
 const most = (values) => values.reduce((a, b) => Math.max(a, b), 0);
-let rows = [], names = [], plan, shown, cursor = null;
+let rows = [], names = [], servers = [], plan, shown, cursor = null;
 
 /** Racks stand side by side in their row's block, and blocks flow like words. */
 function arrange(width, size) {
@@ -40,7 +40,7 @@ function fit(width) {
   const tried = CELLS_PX.map((size) => arrange(width, size));
   const fitting = tried.filter((one) => one.fits && one.height <= TALLEST_PX);
   const best = fitting.find((one) => one.size >= NUMBERED_PX && isStraight(one))
-    ?? fitting.find((one) => one.size <= 20) ?? tried.at(-1);
+    ?? fitting.find((one) => one.size <= 22) ?? tried.at(-1);
   best.cells = [];
   for (const block of best.blocks) {
     block.cells = block.racks.flatMap((rack) => rack.servers.flatMap((server, line) =>
@@ -84,7 +84,7 @@ function drawCells(colour) {
     pen.fillStyle = colour[`band-${band}`];
     for (const { x, y } of cells) pen.fillRect(x, y, side, side);
     if (plan.size < NUMBERED_PX && !throttling.size && !warning.size) return;
-    pen.fillStyle = colour[band < 3 ? "ink" : "paper"];
+    pen.fillStyle = colour[band < 4 ? "ink" : "paper"];
     for (const { slot, x, y } of cells) {
       const sign = throttling.has(slot) ? "✕" : warning.has(slot) ? "!" : null;
       if (plan.size >= NUMBERED_PX) pen.fillText(sign ?? shown.margin_k[slot], x + side / 2, y + side / 2 + 1);
@@ -161,13 +161,17 @@ function onKey(event) {
 
 export function setHall(hall) {
   [rows, names, plan, shown, cursor] = [hall.rows, [], null, null, null];
-  for (const server of rows.flatMap((row) => row.racks).flatMap((rack) => rack.servers)) {
+  servers = rows.flatMap((row) => row.racks).flatMap((rack) => rack.servers);
+  for (const server of servers) {
     for (let i = 0; i < server.gpus; i++) names[server.first + i] = `${server.name}/${i}`;
   }
 }
 
-/** The GPUs that share a server with this one. */
-export const siblings = (gpu) => names.filter((name) => name.startsWith(gpu.slice(0, gpu.lastIndexOf("/") + 1)));
+/** The names of the GPUs in this slot's server. */
+export function siblings(slot) {
+  const { first, gpus } = servers.find((server) => server.first <= slot && slot < server.first + server.gpus);
+  return names.slice(first, first + gpus);
+}
 
 export function showMap(map) {
   shown = map;

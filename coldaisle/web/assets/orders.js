@@ -56,7 +56,7 @@ export function takeOrders(onAnswer) {
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     confirm.disabled = true;
-    showProblems([]);
+    show(byId("order-problems"), h("p", "Sent. Waiting until it is carried out…"));
     const problems = await give(pending);
     confirm.disabled = false;
     showProblems(problems);

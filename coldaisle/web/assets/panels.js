@@ -2,7 +2,7 @@
 
 import { budgets, pools, zones } from "./cards.js";
 import { folded, h, link, mark, table, tile } from "./dom.js";
-import { amount, celsius, clock, count, duration, figure, kelvin, number, percent, power, sentence, some, usd } from "./words.js";
+import { amount, celsius, clock, count, duration, figure, kelvin, number, percent, power, sentence, usd } from "./words.js";
 
 const LISTED = 6;
 const EVENT_LEVELS = { error: "critical", warning: "warning" };
@@ -34,9 +34,15 @@ export function gpuGroups(groups) {
 }
 
 export function doing({ status, zones: all }) {
-  const byReason = Map.groupBy(all.filter((zone) => zone.plan?.reason), (zone) => zone.plan.reason);
-  const cooling = [...byReason].map(([reason, members]) =>
-    h("li", h("b", some(members.map((zone) => zone.name), 1)), h("span", sentence(reason))));
+  const planned = all.filter((zone) => zone.plan?.reason);
+  const urgent = planned.filter((zone) => zones.level(zone) !== "ok");
+  const cooling = [...new Set([...urgent, ...planned].map((zone) => zone.plan.reason))].map((reason) => {
+    const members = planned.filter((zone) => zone.plan.reason === reason);
+    const setpoints_c = members.map((zone) => zone.plan.setpoint_c[0]).filter(Number.isFinite);
+    const ends = new Set([Math.min, Math.max].map((end) => number(end(...setpoints_c), 1)));
+    return h("li", h("b", members.length > 1 ? count(members.length, "zone") : members[0].name), h("span", sentence(reason),
+      setpoints_c.length > 0 && h("span.quiet", ` (planned setpoint ${[...ends].join("-")}\u00a0°C)`)));
+  });
   const list = (items) => h("ul.reasons", items);
   return [
     h("h2", status.mode === "active" ? "What coldaisle is doing, and why" : "What coldaisle would do, if it were writing"),
@@ -69,8 +75,8 @@ function savingTile(saving, isWriting) {
 
 export function economics({ status, economics: { recent, saving } }) {
   const shown = [
-    ["Tokens per joule", recent.tokens_per_joule, amount], ["A million tokens cost", recent.usd_per_million_tokens, usd],
-    ["A useful GPU-hour costs", recent.usd_per_gpu_hour, usd], ["Energy costs, an hour", recent.energy_usd, usd],
+    ["Tokens per joule", recent.tokens_per_joule, amount], ["A million tokens", recent.usd_per_million_tokens, usd],
+    ["A useful GPU-hour", recent.usd_per_gpu_hour, usd], ["An hour's energy", recent.energy_usd, usd],
     ["PUE", recent.pue, (pue) => number(pue, 2)],
   ].filter(([, value]) => value !== null);
   return [

@@ -28,6 +28,4 @@ export function clock(time_s) {
   return (date.toDateString() === new Date().toDateString() ? time : dateAndTime).format(date);
 }
 
-export function some(names, shown = 4) {
-  return names.slice(0, shown).join(", ") + (names.length > shown ? ` and ${names.length - shown} more` : "");
-}
+export const some = (names) => names.slice(0, 4).join(", ") + (names.length > 4 ? ` and ${names.length - 4} more` : "");
