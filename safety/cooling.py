@@ -226,7 +226,7 @@ class _CoolantSetpoint(_Lever):
 
     def decide(self, case: _Case, wanted: float, hand_back: bool) -> tuple[float, bool, Verdict]:
         floor = min(case.dew_floor, self._high if case.attended else self._unattended)
-        if hand_back and floor > self._low and (case.holder in _HELD or case.risk < floor):
+        if hand_back and (case.holder in _HELD or case.risk < floor):
             hand_back, wanted = False, self._safe  # What was found may be too cold by now.
         risk, let_go, verdict = super().decide(replace(case, dew_floor=floor), wanted, hand_back)
         if let_go or verdict is Verdict.OTHER_WRITER or not self.is_under(floor, case, risk):

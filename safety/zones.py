@@ -49,6 +49,8 @@ class ZoneState:
     """Since when a loop's flow has been seen over its trip, else NaN."""
     flow_eased: bool = False
     """Its flow trip is latched, but no longer cuts its GPUs."""
+    too_cold: bool = False
+    """A loop's supply reads under its dew point's margin."""
 
 
 @dataclass(frozen=True)

@@ -100,10 +100,18 @@ def test_the_floor_outranks_every_retreat(fault):
     assert (setpoint(rig), rig.actuators.holder[SETPOINT]) == (26, Holder.OURS)
 
 
-def test_in_dry_air_the_controller_can_hand_the_setpoint_back():
+@pytest.mark.parametrize(
+    ("holder", "found_c", "left_c"),
+    [(Holder.OURS, 32, 22), (Holder.NOBODY, 15, 22), (Holder.NOBODY, 19.5, 19.5)],
+)
+def test_a_controller_that_gives_up_keeps_a_floor_under_the_bounds(holder, found_c, left_c):
     rig = liquid()
-    rig.hold(SETPOINT, 32)
-    assert rig.step(hand_back=True).release[SETPOINT]
+    rig.set(DEW, 16)
+    rig.hold(SETPOINT, found_c, holder)
+    rig.step(hand_back=True)
+    assert setpoint(rig) >= 19
+    approved = rig.run(1800, dt_s=60, hand_back=True)
+    assert (setpoint(rig), approved.release[SETPOINT]) == (left_c, left_c == found_c)
 
 
 def test_a_lost_dew_point_is_taken_to_climb_to_the_declared_worst():
