@@ -6,11 +6,14 @@ from typing import Self, TypeVar
 
 import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
+from aiohttp.streams import EofStream
 from yarl import URL
 
 from coldaisle.config.compute import AgentAccess
 from coldaisle.config.errors import InputError
 from coldaisle.config.loopback import is_loopback
+from coldaisle.drivers.agents.lines import CannotConnect, Lines
 from coldaisle.drivers.agents.protocol import (
     COMMAND_PATH,
     MAX_REPORT_BYTES,
@@ -20,10 +23,8 @@ from coldaisle.drivers.agents.protocol import (
     Report,
 )
 from coldaisle.drivers.agents.tls import tls_context
-from coldaisle.drivers.polling import ScrapeError, read_at_most
+from coldaisle.drivers.polling import ScrapeError
 from coldaisle.safety.lease import Refused
-
-_JSON = {"Content-Type": "application/json"}
 
 _T = TypeVar("_T")
 
@@ -38,23 +39,16 @@ class AgentClient:
     def __init__(self, access: AgentAccess) -> None:
         self._access = access
         self._tls: ssl.SSLContext | None = None
-        self._session: aiohttp.ClientSession | None = None
+        self._lines: Lines | None = None
 
     async def __aenter__(self) -> Self:
-        self._session = aiohttp.ClientSession(
-            # No shared limit: dead agents must not use up the connections of live ones.
-            connector=aiohttp.TCPConnector(limit=0),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),
-            auto_decompress=False,
-            skip_auto_headers=["Accept-Encoding"],
-        )
+        self._lines = Lines()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            await session.close()
+        lines, self._lines = self._lines, None
+        if lines is not None:
+            lines.close()
 
     def remote(self, url: str) -> "RemoteAgent":
         return RemoteAgent(self, self.base_url(url))
@@ -87,7 +81,13 @@ class AgentClient:
             raise AgentError(f"no answer within {self._access.timeout_s:g} s") from None
         except ScrapeError as error:
             raise AgentError(str(error)) from None
-        except (aiohttp.ClientError, OSError) as error:
+        except (
+            CannotConnect,
+            aiohttp.ClientError,
+            HttpProcessingError,
+            EofStream,
+            OSError,
+        ) as error:
             raise AgentError(_explain(error, url)) from None
         try:
             if status == 200:
@@ -99,17 +99,10 @@ class AgentClient:
     async def _exchange(
         self, url: URL, command: msgspec.Struct | None, max_bytes: int
     ) -> tuple[int, bytes]:
-        if self._session is None:
+        if self._lines is None:
             raise AgentError("the gateway's connections are closed")
-        async with self._session.request(
-            "POST" if command else "GET",
-            url,
-            data=msgspec.json.encode(command) if command else None,
-            headers=_JSON if command else None,
-            ssl=self._tls or True,
-            allow_redirects=False,
-        ) as response:
-            return response.status, await read_at_most(response, max_bytes)
+        body = msgspec.json.encode(command) if command else None
+        return await self._lines.exchange(url, self._tls, body, max_bytes)
 
 
 class RemoteAgent:
@@ -128,10 +121,10 @@ class RemoteAgent:
 
 
 def _explain(error: Exception, url: URL) -> str:
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return f"its certificate is not trusted: {error.certificate_error}"
-    if isinstance(error, aiohttp.ClientConnectorError):
-        return f"cannot connect to {url.host}:{url.port}: {error.os_error}"
+    if isinstance(error.__cause__, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted: {error.__cause__}"
+    if isinstance(error, CannotConnect):
+        return f"cannot connect to {url.host}:{url.port}: {error.__cause__}"
     # Under TLS 1.3, an agent that rejects our certificate can only hang up.
     hint = "it refuses cert_file" if url.scheme == "https" else "it expects https"
     return f"a broken or cut-off reply ({type(error).__name__}); if it lasts, perhaps {hint}"
