@@ -175,7 +175,7 @@ class Batch:
 
     @property
     def check_every(self) -> int:
-        """Steps between looks at the time to throttle, which costs a third of a step."""
+        """Steps between looks at the time to throttle, which costs more than an estimate."""
         return math.ceil(_THROTTLE_CHECK_S / self.steps[0].span_s)
 
     @cached_property
