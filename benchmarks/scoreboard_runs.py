@@ -71,7 +71,7 @@ class Run:
 
 
 def runs_in_order(seeds, traces=(), weathers=()):
-    """Seed by seed, with the targets first. Variants run on the first seed alone."""
+    """Seed by seed, with the targets first. Variants run on the first alone, but for traces."""
     day = Case("day")
     variants = [
         *VARIANTS,
@@ -84,6 +84,8 @@ def runs_in_order(seeds, traces=(), weathers=()):
         pairs += [(day, "gpu-only"), (day, "cooling-only")]
         if seed == 0:
             pairs += [(day, WITH_FANS), *((v, name) for v in variants for name in ON_EVERY_VARIANT)]
+        else:
+            pairs += [(v, name) for v in variants if v.trace for name in ("static", "coldaisle")]
         yield from (Run(case, name, seed) for case, name in pairs)
 
 

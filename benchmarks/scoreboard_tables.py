@@ -141,21 +141,24 @@ def targets(board):
 
 
 def sensitivity(board):
-    first = Board({key: result for key, result in board.results.items() if key[2] == 0})
-    variants = sorted({key[0] for key in first.results} - set(SCENARIOS))
+    # The reference row is seed 0's, as are the rows that it is compared with.
+    shown = Board({key: r for key, r in board.results.items() if key[2] == 0 or key[0] != "day"})
+    variants = sorted({key[0] for key in shown.results} - set(SCENARIOS))
     rows = [
         [
             "The reference `day`" if case == "day" else case,
-            span(first.values(case, "static", _ENERGY), ",.0f"),
-            span(first.saved_pct(case, "coldaisle"), ".1f"),
-            span(first.saved_pct(case, "coldaisle", "best-fixed"), ".1f"),
-            span(first.values(case, "coldaisle", _MISSED, 100), ".2f"),
-            span(first.values(case, "best-fixed", _MISSED, 100), ".2f"),
+            len(shown.seeds(case, "coldaisle")),
+            span(shown.values(case, "static", _ENERGY), ",.0f"),
+            span(shown.saved_pct(case, "coldaisle"), ".1f"),
+            span(shown.saved_pct(case, "coldaisle", "best-fixed"), ".1f"),
+            span(shown.values(case, "coldaisle", _MISSED, 100), ".2f"),
+            span(shown.values(case, "best-fixed", _MISSED, 100), ".2f"),
         ]
         for case in ("day", *variants)
     ]
-    header = ["Plant", "`static`, kWh", "Saved against `static`, %", "Against `best-fixed`, %"]
-    return _table([*header, "Missed, %", "Missed by `best-fixed`, %"], rows if variants else [])
+    header = ["Plant", "Seeds", "`static`, kWh", "Saved against `static`, %"]
+    header += ["Against `best-fixed`, %", "Missed, %", "Missed by `best-fixed`, %"]
+    return _table(header, rows if variants else [])
 
 
 def published(board):
