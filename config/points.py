@@ -94,6 +94,8 @@ def point_mistakes(
     kind, keys = _POINT_FOR[type(device)]
     if not isinstance(point, kind):
         return [f"device {point.device!r} speaks {device.protocol}, so the point needs {keys}"]
+    if isinstance(point, RedfishPoint) and not point.true_states:
+        return ["true_states is empty, so the flag could never read yes"]
     if not written:
         return []
     if isinstance(point, QueryPoint):

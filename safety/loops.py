@@ -14,7 +14,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.config.liquid import CoolantLoop
 from coldaisle.models.commands import Event
 from coldaisle.models.snapshot import GpuReadings
-from coldaisle.safety.flow import Flow
+from coldaisle.safety.flow import FRESH_S, Flow
 from coldaisle.safety.points import ABSENT, Points, Wiring
 from coldaisle.safety.trips import Tripped
 from coldaisle.safety.verdict import Verdict
@@ -24,6 +24,8 @@ _FLOW_BACK_S = 10.0
 """After a flow trip, GPUs go free once the flow has been back for this long."""
 _UNSEEN_FLOW_MARGIN_K = 20.0
 """A CDU that loses power goes silent too. Without a flow reading, heat is the only witness."""
+_COLD_SLACK_K = 0.5
+"""A supply may stray this far into the margin unreported, so that noise makes no news."""
 _STERNNESS = np.zeros(256, np.uint8)
 _STERNNESS[[Verdict.FAIL_SAFE, Verdict.NOT_PERMITTED, Verdict.TRIP]] = 1, 2, 3
 
@@ -48,7 +50,7 @@ class _LoopWatch(ZoneWatch):
     ) -> tuple[ZoneState, ZoneStatus]:
         after, status = super().update(state, points, dt_s, tripped, events)
         now_s, (flow_l_min, age_s) = points.time_s, self._flow.read(points)
-        seen = age_s <= GRACE_S and not math.isnan(flow_l_min)
+        seen = age_s <= FRESH_S and not math.isnan(flow_l_min)
         low = flow_l_min < self._flow.trip_l_min
         flowing_s = min(now_s, state.flowing_s) if seen and not low else math.nan
         latched = self._index in tripped.flow
@@ -59,7 +61,17 @@ class _LoopWatch(ZoneWatch):
             status = replace(status, gpus=Stance.TRIP, cut_under_k=math.inf)
         elif not seen:
             status = replace(status, cut_under_k=_UNSEEN_FLOW_MARGIN_K)
-        return replace(after, flowing_s=flowing_s, flow_eased=eased), status
+        too_cold = self._is_too_cold(state.too_cold, points, status.dew_floor_c)
+        if too_cold != state.too_cold:
+            events.append(_cold_news(self._key, too_cold))
+        return replace(after, flowing_s=flowing_s, flow_eased=eased, too_cold=too_cold), status
+
+    def _is_too_cold(self, was: bool, points: Points, floor_c: float) -> bool:
+        """As measured, since a setpoint over the floor proves nothing of a stuck valve."""
+        read_c = (points.sensor[i] for i, running in self._air if points.sensor[running] != 0)
+        coldest_c = min((c for c in read_c if not math.isnan(c)), default=math.nan)
+        dry_c = floor_c - self._loop.dew_point_lead_k + self._loop.dew_point_margin_k
+        return not coldest_c >= dry_c if was else coldest_c < dry_c - _COLD_SLACK_K
 
     def _is_deaf(self, points: Points) -> bool:
         return super()._is_deaf(points) or math.isnan(self._flow.read(points)[0])
@@ -87,6 +99,13 @@ def _flow_news(key: str, eased: bool) -> Event:
         message = "the flow is back: GPUs go free, and the loop stays safe until cleared"
         return Event("info", "trip_eased", key, message)
     return Event("error", "trip", key, "under the trip again: its GPUs are cut")
+
+
+def _cold_news(key: str, too_cold: bool) -> Event:
+    if too_cold:
+        message = "the supply is within dew_point_margin_k of the dew point: pipes may sweat"
+        return Event("error", "coolant_too_cold", key, message)
+    return Event("info", "coolant_too_cold_ended", key, "the supply clears the dew point again")
 
 
 class ColdPlates:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from coldaisle.config.checks.liquid import loop_mistakes, medium_mistakes
+from coldaisle.config.checks.liquid import cut_mistakes, loop_mistakes, medium_mistakes
 from coldaisle.config.checks.rules import Mistake, Mistakes, given, refers, rising
 from coldaisle.config.draft import BLANK
 from coldaisle.config.envelope import envelope_of
@@ -16,6 +16,7 @@ def cooling_mistakes(site: Site) -> Mistakes:
     in_zone: defaultdict[str, dict[str, CoolingUnit]] = defaultdict(dict)
     cdus: defaultdict[str, list[Cdu]] = defaultdict(list)
     yield from medium_mistakes(site)
+    yield from cut_mistakes(site)
     for name, unit in units.items():
         yield from refers(f"units.{name}.zone", unit.zone, "zones", site.zones)
         yield from _teamwork(site, name, unit)

@@ -3,11 +3,15 @@
 from coldaisle.config.checks.rules import Mistake, Mistakes, given, refers, rising
 from coldaisle.config.draft import is_valid
 from coldaisle.config.liquid import Cdu, CoolantLoop
+from coldaisle.config.points import PrometheusDevice
 from coldaisle.config.site import Site
+from coldaisle.config.wiring import Role, sensors_of
 
 _KIND = {"air": "an air zone", "liquid": "a coolant loop"}
 _TRIP_SHARE = 0.8
 """Of the least flow that may be asked for, so that a meter's error is no trip."""
+_SLOWEST_S = 5.0
+"""A trip takes two samples, and with no flow a busy GPU gains over 1 K a second."""
 
 
 def medium_mistakes(site: Site) -> Mistakes:
@@ -27,6 +31,35 @@ def medium_mistakes(site: Site) -> Mistakes:
         yield from names(f"{key}.loop", group.loop, "liquid", "give it as zone")
         if "liquid_share" in group.model_fields_set and group.loop is None:
             yield Mistake(f"{key}.liquid_share", "needs loop, which is where that heat goes")
+
+
+def cut_mistakes(site: Site) -> Mistakes:
+    """What would make a flow or leak trip come too late, or cut nothing."""
+    loops = [name for name, zone in site.zones.items() if zone.medium == "liquid"]
+    if not loops:
+        return
+    periods_s = {"control.period_s": site.control.period_s}
+    devices = dict(site.devices.items())
+    for sensor in sensors_of(site):
+        on_loop = sensor.role is Role.LEAK and ".leaks[" in sensor.key
+        if (on_loop or sensor.role is Role.FLOW) and (device := devices.get(sensor.point.device)):
+            key = "period_s" if isinstance(device, PrometheusDevice) else "poll_s"
+            periods_s[f"devices.{sensor.point.device}.{key}"] = getattr(device, key) or 0
+    for key, period_s in periods_s.items():
+        if period_s > _SLOWEST_S:
+            yield Mistake(
+                key,
+                f"{period_s:g} is too slow for a coolant loop's flow and leak trips: "
+                f"at most {_SLOWEST_S:g}, and better 2",
+            )
+    named = {group.loop for group in site.servers}
+    # A server's own mistake, or one that gives a loop as its zone, may be the cause.
+    if named and named <= {*loops, None}:
+        for name in sorted(set(loops) - named - {group.zone for group in site.servers}):
+            yield Mistake(
+                f"zones.{name}",
+                f"no server has loop = {name!r}, so a leak or lost flow would cut no GPU",
+            )
 
 
 def loop_mistakes(key: str, loop: CoolantLoop, cdus: list[Cdu], in_doubt: bool) -> Mistakes:

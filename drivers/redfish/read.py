@@ -42,8 +42,12 @@ def _reading(point: RedfishPoint, resource: dict[str, Any] | WireError, written:
         if fault := _out_of_service(owner):
             return Reading(fault=fault)
     if isinstance(value, str):
-        if value in point.true_states or value in point.false_states:
-            return Reading(float(value in point.true_states))
+        if value in point.true_states:
+            return Reading(1.0)
+        if value == "OK" and _is_disabled(owner):  # A leak detector that is off may still say so.
+            return Reading(fault="it is disabled")
+        if value in point.false_states:
+            return Reading(0.0)
         return Reading(fault=f"{value!r:.60} is in neither true_states nor false_states")
     if isinstance(value, dict) and (inner := {"Reading", "SetPoint"} & value.keys()):
         return Reading(fault=f"not a number: add /{max(inner) if written else min(inner)} to field")
@@ -52,6 +56,13 @@ def _reading(point: RedfishPoint, resource: dict[str, Any] | WireError, written:
     mode = owner.get("ControlMode") if written else None
     overridden = "" if mode is None or mode in point.control_modes else f"ControlMode {mode!r:.40}"
     return Reading(float(value) if abs(value) < 1e300 else math.nan, overridden=overridden)
+
+
+def _is_disabled(owner: dict[str, Any]) -> bool:
+    match owner:
+        case {"Status": {"State": "Disabled"}} | {"Enabled": False}:
+            return True
+    return False
 
 
 def _out_of_service(owner: dict[str, Any]) -> str:

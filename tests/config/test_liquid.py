@@ -51,6 +51,10 @@ def test_it_is_written_as_it_was_read(tmp_path):
         ("servers.0.loop", "rack1", "did you mean 'rack-1'"),
         ("devices.cdu-1.url", "http://cdu-1.example/redfish/v1", "https"),
         ("devices.cdu-1.url", "cdu-1.example", "a URL"),
+        ("devices.cdu-1.poll_s", 30, "too slow"),
+        ("devices.cdu-1.poll_s", "often", "number"),
+        ("devices.bms.poll_s", 6, "too slow"),
+        ("control.period_s", 6, "too slow"),
     ],
 )
 def test_a_mistake_is_reported_once_at_its_key(tmp_path, key, value, words):
@@ -63,6 +67,8 @@ def test_a_mistake_is_reported_once_at_its_key(tmp_path, key, value, words):
     ("changes", "key", "words"),
     [
         ({"units.cdu-2": None}, "zones.rack-2", "no CDU"),
+        ({"servers.1.loop": None}, "zones.rack-2", "would cut no GPU"),
+        ({"zones.rack-1.leaks.0.true_states": []}, "zones.rack-1.leaks[0]", "never read yes"),
         ({"servers.0.loop": None}, "servers[0].liquid_share", "needs loop"),
         ({"units.cdu-1.setpoint.field": "Supply/Reading"}, "units.cdu-1.setpoint", "read-only"),
         ({"units.cdu-1.setpoint.field": "Pumps/0/SetPoint"}, "units.cdu-1.setpoint", "a list"),

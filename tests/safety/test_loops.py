@@ -159,6 +159,20 @@ def test_a_floor_that_cannot_be_kept_is_an_alarm(obstacle, left_c):
     assert [key for key, _ in rig.news("dew_point")] == ["units.c1.setpoint"]
 
 
+def test_a_supply_that_runs_cold_under_a_dry_setpoint_is_reported_once():
+    rig, supply = liquid(), "units.c2.supply_coolant"
+    rig.air_follows = False
+    rig.set(DEW, 18)
+    rig.set("units.c1.supply_coolant", 22)
+    told = []
+    for supply_c, running in (19.6, 1), (19, 0), (19.4, 1), (19.9, 1), (19.4, 1), (20, 1):
+        rig.set(supply, supply_c)
+        rig.set("units.c2.running", running)
+        rig.step()
+        told.append((len(rig.news("coolant_too_cold")), len(rig.news("coolant_too_cold_ended"))))
+    assert told == [(0, 0), (0, 0), (1, 0), (1, 0), (1, 0), (1, 1)] and setpoint(rig) == 22
+
+
 def test_low_flow_cuts_its_own_gpus_until_the_flow_has_been_back_a_while():
     rig = liquid()
     rig.hold(PUMP, 60)
@@ -213,12 +227,14 @@ def test_an_unread_flow_meter(other_l_min, running, expected):
     assert bool(rig.news("fail_safe")) == (other_l_min < 60 and running)
 
 
-def test_a_silent_cdu_does_not_vouch_for_its_flow_until_the_reading_is_stale():
+@pytest.mark.parametrize(("other_l_min", "expected"), [(0, CUT), (100, FREE)])
+def test_a_silent_cdu_neither_vouches_for_the_flow_nor_spoils_anothers(other_l_min, expected):
     rig = liquid()
     rig.gpus.temp_c[:] = 70
+    rig.set("units.c2.flow", other_l_min)
     rig.sensors.age_s[rig.index("units.c1.flow")] = 16
     rig.step(**FLAT_OUT)
-    assert caps(rig) == CUT
+    assert caps(rig) == expected
 
 
 def test_a_replayed_log_without_flow_is_not_low_flow():

@@ -123,6 +123,8 @@ async def test_a_reading_that_the_device_disowns_is_a_fault(cdu):
 async def test_the_probe_names_each_mistake_and_writes_nothing(cdu):
     cdu.resource |= {"Null": None, "Huge": 10**400, "Leak": "Critical", "Lost": "Unavailable"}
     cdu.resource |= {"Racks": [{"Reading": 77.0}]}
+    cdu.resource["Off"] = {"DetectorState": "OK", "Status": {"State": "Disabled"}}
+    cdu.resource["Muted"] = {"DetectorState": "OK", "Enabled": False}
     cdu.control["ControlMode"] = "Disabled"
     notes = {
         "Suply/Reading": "did you mean 'Supply'",
@@ -132,6 +134,9 @@ async def test_the_probe_names_each_mistake_and_writes_nothing(cdu):
         "Huge": "no reading",
         "Leak": "1 °C is outside",
         "Lost": "neither true_states nor false_states",
+        "Off/DetectorState": "it is disabled",
+        "Muted/DetectorState": "it is disabled",
+        "Off/Status/State": "0 °C is outside",
         "Racks/0/Reading": 'unit = "F" would give 25',
     }
     inlets = [*map(point, notes), point("Supply/Reading", "/redfish/v1/Nowhere")]
