@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -42,13 +43,15 @@ def place(
 ) -> None:
     """Rank servers for a new job or VM, by predicted row power, airflow and temperature."""
     from coldaisle.controller.placement.work import Work
-    from coldaisle.placement.slurm import scontrol_commands
-    from coldaisle.placement.text import ranking_text
 
     if claim is not None and (slurm or offline or busy is not None):
         raise InputError("--claim cannot go with --slurm, --offline or --busy")
     if state_dir and (offline or busy is not None):
         raise InputError("--state-dir asks a gateway: give --config with --offline or --busy")
+    if slurm and not (config or state_dir):
+        raise InputError("--slurm needs --config or --state-dir: weights are for your own servers")
+    if history and not tenant:
+        raise InputError("--history needs --tenant, to say whose history to take")
     work = Work(tenant, steerable, servers, gpus_per_server, hours, () if load is None else (load,))
     names = _names(among, "--among")
     try:
@@ -62,17 +65,21 @@ def place(
         answer = answer or _offline(config, work, names, _names(busy, "--busy") or [], slurm)
     except InputError as error:
         raise InputError(_FIELD.sub(lambda m: f"--{m[0].replace('_', '-')}", str(error))) from None
+    if not (config or state_dir):
+        print("This is the built-in reference hall. For yours, give --config.", file=sys.stderr)
     if from_history and not slurm:
         answer["load_from"] = "history"
-    if as_json:
-        print(json.dumps(answer))
-    elif slurm:
-        print(scontrol_commands(answer["weights"]), end="")
-    else:
-        print(ranking_text(answer, top))
+    print(json.dumps(answer) + "\n" if as_json else _text(answer, slurm, top), end="")
     if not slurm and not answer["chosen"]:
         short = f"there is room on {answer['fit']} of the {servers} servers that it needs"
         raise RunError(short if answer["fit"] else "no server can take it")
+
+
+def _text(answer: dict[str, Any], slurm: bool, top: int) -> str:
+    from coldaisle.placement.slurm import scontrol_commands
+    from coldaisle.placement.text import ranking_text
+
+    return scontrol_commands(answer["weights"]) if slurm else ranking_text(answer, top) + "\n"
 
 
 def _names(pattern: str | None, flag: str) -> list[str] | None:

@@ -70,11 +70,15 @@ class Question:
     def weights(self) -> dict[str, int]:
         """From 1, lowest first, in the order in which a run of such jobs should fill the hall.
 
-        Servers that are busy or refused come after, since they may be free before the next update.
+        Servers that are refused come after, since they may be free before the next update. Those
+        under a trip are last, though a rack whose power is cut looks the lightest of all.
         """
-        servers = self.limits.layout.servers
-        ranking = self.ranking(len(servers))
-        order = dict.fromkeys([*ranking.chosen, *np.argsort(ranking.cost, kind="stable").tolist()])
+        layout = self.limits.layout
+        servers, ranking = layout.servers, self.ranking(len(layout.servers))
+        zones = [zone for zone, trip in enumerate(self.conditions.trips) if trip]
+        tripped = np.isin(layout.server_zone, zones) | np.isin(layout.server_loop, zones)
+        rest = np.lexsort((ranking.cost, tripped))
+        order = dict.fromkeys([*ranking.chosen, *ranking.order.tolist(), *rest.tolist()])
         wanted = (s for s in order if self.among is None or self.among[s])
         return {servers[s].name: weight for weight, s in enumerate(wanted, 1)}
 

@@ -94,7 +94,9 @@ def mount(app: web.Application, board: Board) -> None:
     async def filter_nodes(request: web.Request) -> web.Response:
         call = await read(request)
         async with service.turn:
-            return reply(call.filtered(service.schedule(call)[1]))
+            _, refused = service.schedule(call)
+        # A gateway that is in shadow or held has been told to change nothing.
+        return reply(call.filtered(refused if board.mode == "active" else {}))
 
     @changes_nothing
     async def prioritize(request: web.Request) -> web.Response:
@@ -129,7 +131,7 @@ class _Service:
             self.history = History(tenants.read_tenants(self._path) if self._path.exists() else {})
         except InputError as error:
             self.history, self._may_save = History(), False
-            cause = f"{error}; it is left as it is, and no history is kept until it is mended"
+            cause = f"{error}; it is left as it is, and nothing is saved until a restart reads it"
             self._faults.report(tenants.FILE, cause)
 
     def placer(self) -> Placer:

@@ -16,7 +16,9 @@ def site_file(tmp_path):
 
 
 def test_with_no_flags_it_ranks_the_reference_hall():
-    lines = invoke("place", "--busy", "gpu[01-03]", "--top", 1).stdout.splitlines()
+    done = invoke("place", "--busy", "gpu[01-03]", "--top", 1)
+    lines = done.stdout.splitlines()
+    assert "reference hall" in done.stderr
     assert lines[0] == "Place it on gpu17."
     assert lines[5].split() == ["gpu17", "row-2", "zone-2", "48.8", "kW", "27%", "20", "K"]
     assert lines[-1] == "  gpu01, gpu02, gpu03: 0 of its GPUs are free, and 8 are needed"
@@ -34,6 +36,14 @@ def test_a_dead_gateway_gives_slurm_nothing(site_file):
     done = invoke("place", "--config", site_file, "--slurm", "--offline")
     nodes = [line.split()[1][-2:] for line in done.stdout.splitlines()]
     assert nodes == ["01", "05", "02", "06", "03", "07", "04", "08"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "needed"), [(["--slurm"], "--config"), (["--history", "h.json"], "--tenant")]
+)
+def test_a_flag_that_needs_another_says_so_and_prints_nothing(flags, needed):
+    done = invoke("place", *flags)
+    assert not done.stdout and str(done.exception).startswith(f"{flags[0]} needs {needed}")
 
 
 def test_work_that_does_not_fit_fails_but_still_gives_the_reasons():

@@ -1,5 +1,6 @@
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -50,6 +51,17 @@ async def test_filter_answers_in_the_form_asked_and_passes_unknown_nodes(served)
     }
     _, named = await served.ask("kubernetes/filter", {"pod": pod(), "nodenames": ["gpu01", "x"]})
     assert (named["NodeNames"], "Nodes" in named) == (["x"], False)
+
+
+@pytest.mark.parametrize("mode", ["shadow", "held", "standby"])
+async def test_a_gateway_that_is_not_active_advises_but_keeps_no_pod_waiting(served, mode):
+    served.step(orders=CUT_ROW_1)
+    served.board.active = mode != "shadow"
+    served.board.standby = "other" if mode == "standby" else None
+    served.board.controls = SimpleNamespace(standing=SimpleNamespace(hold=mode == "held"))
+    _, answer = await served.ask("kubernetes/filter", {"Pod": pod(), "NodeNames": NAMES[:4]})
+    assert (answer["NodeNames"], answer["FailedAndUnresolvableNodes"]) == (NAMES[:4], {})
+    assert await best(served, "job") in NAMES[4:]
 
 
 async def test_a_burst_of_pods_alternates_rows_and_a_retry_counts_once(served):

@@ -39,7 +39,7 @@ class Served:
     def __init__(self, folder):
         site = bare_site(state_dir=folder)
         self.now_s, self.loop = 1.8e9, Loop(Layout(site))
-        self.board = Board(site, lambda: self.now_s, active=False)
+        self.board = Board(site, lambda: self.now_s, active=True)
         self.port = self.session = None
 
     def step(self, busy=(), cool=None, pods=None, orders=()):

@@ -196,6 +196,13 @@ def test_one_box_with_no_zone_is_a_hall():
     assert answer["ranked"][0]["airflow_share"] is None
 
 
+def test_slurm_takes_free_servers_then_busy_ones_and_those_under_a_trip_last():
+    placer = hall(trips=("zones.zone-1.leak", ""), budget_limit_w=[32e3, 21e3])
+    show(placer, gpu05=700)
+    weights = placer.question(Work(), 0.0).weights()
+    assert sorted(weights, key=weights.get) == [*NAMES[5:], "gpu05", *NAMES[:4]]
+
+
 def test_a_units_trip_is_its_zones():
     trips = trips_by_zone(Layout(bare_site()), ("units.ahu-3.no_response",))
     assert trips == ("", "units.ahu-3.no_response")
