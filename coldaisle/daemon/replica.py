@@ -106,7 +106,8 @@ class _Replica:
             self._adopt(copies, self._head)
         # The date keeps terms rising even if etcd's data and ours are both lost.
         term = max(self._head.term + 1, own.term + 1, int(time.time()))
-        self._head, changes = _Position(term=term), {}
+        self._head = _Position(term=term)
+        changes: _Changes = {}
         for prefix, record in self._records.items():
             record.mirror = mirror = _Mirror(self, prefix, _shared(record.entries))
             changes |= _difference(prefix, copies[prefix], mirror.stored)

@@ -8,7 +8,7 @@ from coldaisle.config.errors import InputError
 from coldaisle.config.loopback import is_loopback
 
 # asyncio fills 256 KiB for each TLS connection, which is 335 MB at 1,280 agents. A record is 16.
-asyncio.sslproto.SSLProtocol.max_size = 17 * 1024  # type: ignore[misc]
+asyncio.sslproto.SSLProtocol.max_size = 17 * 1024
 
 
 def tls_context(ca_file: Path, cert_file: Path, key_file: Path, *, server: bool) -> ssl.SSLContext:
