@@ -34,7 +34,7 @@ class Capacity:
         return cls(each[0].clock, *tables[variant, :, :, column].transpose(1, 2, 0))
 
     def at(self, clock: Floats) -> tuple[Floats, Floats, Floats]:
-        """Batch, requests a second and breaking batch. Under the knee, a clock stands for a duty cycle."""
+        """Batch, requests a second and breaking batch. Under the knee, a clock is a duty cycle."""
         place = np.maximum(clock - self.clock[0], 0) / (self.clock[1] - self.clock[0])
         row = np.minimum(place.astype(int), len(self.clock) - 2)
         column, blend = np.arange(len(clock)), place - row

@@ -14,6 +14,8 @@ from coldaisle.drivers.sim.tenants import GPU_TYPES, POOLS, ROUTER, SERVERS
 
 _ROW_SERVERS, _SERVER_KW, _UNIT_KW_PER_SERVER = 16, 8.0, 90 / 16
 _INLET_SENSORS = 3
+# Half the default, since these meters are unbiased and good to 0.5%.
+_MARGIN = 0.01
 # Assumed. They price the results, and change neither the plant nor its control.
 _ECONOMICS = {
     "capex_usd_per_gpu": 30_000,
@@ -55,7 +57,11 @@ def reference_site(gpus: int = 256, scenario: str = "day", ports: Ports | None =
         zone, budget = f"zone-{row + 1}", f"row-{row + 1}"
         zones[zone] = _zone(plan, points, on_modbus=row % 2 == 0)
         limit_kw = (slots - row * budgeted // rows) * _SERVER_KW
-        budgets[budget] = {"limit_kw": limit_kw, "power": points.meter(True)}
+        budgets[budget] = {
+            "limit_kw": limit_kw,
+            "margin_kw": limit_kw * _MARGIN,
+            "power": points.meter(True),
+        }
         if plan.signalled_budgets:
             budgets[budget]["limit"] = points.meter(True)
         # A standby needs a third unit: one alone cannot carry a row.
