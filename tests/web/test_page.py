@@ -58,7 +58,7 @@ async def test_it_follows_the_steps_and_no_other_state_passes_for_active(browser
             watts = np.sum(web.snapshot.gpus.power_w)
             await expect(page.locator("#figures")).to_contain_text(f"GPU power{watts / 1e3:.1f} kW")
         await expect(page.locator("h1")).to_have_text("Heat and power are within limits")
-        await expect(page.locator("#zones article")).to_contain_text(["plan, ", "plan, "])
+        await expect(page.locator("#zones article")).to_contain_text(["Plan: ", "Plan: "])
         assert await page.locator("#demo").is_hidden()
         assert (await web.ask("demo"))[0] == (await web.ask("demo", "POST"))[0] == 404
 
@@ -133,7 +133,7 @@ SHAPES = {
     "no-gpus": (lambda: changed(SITE, OPAQUE | {"servers": []}), {"zones", "budgets"}),
     "liquid-no-serving": (
         lambda: changed(reference_site(16, "liquid"), OPAQUE),
-        {"hall", "zones", "budgets"},
+        {"hall", "zones", "loops", "budgets"},
     ),
 }
 
@@ -150,7 +150,7 @@ async def test_a_site_shows_only_what_it_has_whether_read_or_not(browser, tmp_pa
         for snapshot in readings:
             async with page.expect_request(f"**/live?after={web.board.steps + 1}"):
                 web.take(snapshot)
-            parts = ("hall", "zones", "budgets", "pools")
+            parts = ("hall", "zones", "loops", "budgets", "pools")
             assert {part for part in parts if await page.is_visible(f"#{part}")} == wanted
             words = await page.inner_text("body")
             assert not [bad for bad in ("NaN", "null", "undefined", "∞") if bad in words]

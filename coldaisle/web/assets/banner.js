@@ -42,14 +42,14 @@ function stopButton(state, status) {
   return status.mode === "active" && h("button", { "data-action": "hold" }, "Hold: hand back…");
 }
 
-function interlock({ trips, step }) {
+function interlock({ trips, step, mode }) {
   const changed = step.gpus_by_reason.filter((group) => group.interlock !== "approved");
   const gpus = changed.reduce((sum, group) => sum + group.gpus, 0);
   return h("p", { id: "interlock" }, h("b", "Interlock: "), [
     trips.length ? `${count(trips.length, "trip")} latched` : "no trips",
     step.fail_safe.length ? `${count(step.fail_safe.length, "zone")} in fail-safe` : "no fail-safe",
-    gpus > 0 && `it overrules the controller on ${count(gpus, "GPU")}`,
-  ].filter(Boolean).join(", "), ".");
+    gpus > 0 && `it ${mode === "active" ? "overrules" : "would overrule"} the controller on ${count(gpus, "GPU")}`,
+  ].filter(Boolean).join("; "), ".");
 }
 
 function standing({ hold, trips, limits, jobs, mode }) {

@@ -7,11 +7,11 @@ import { celsius, latency, percent, power } from "./words.js";
 
 const CARDS = 4;
 const OBJECTIVES = { ttft: "First token", tpot: "Each later token" };
-const isLoop = (zone) => zone.medium !== "air";
+export const isLoop = (zone) => zone.medium !== "air";
 
 export const zones = {
   key: "zones",
-  title: (all) => (all.some(isLoop) ? "Zones and coolant loops" : "Zones"),
+  title: ([zone]) => (isLoop(zone) ? "Coolant loops" : "Zones"),
   strain: (zone) => zone.inlet_c - zone.inlet_max_c,
   level(zone) {
     if (zone.trips.length || zone.fail_safe) return "critical";

@@ -56,7 +56,8 @@ export function chart({ status, past, plan, lines, unit, factor = 1, leastSpan =
       svg("path.grid", { d: ticks.map((tick) => across(tick / factor)).join("") }),
       drawn.toReversed().map((line) => svg(`path.${line.style}`, { d: pathOf(line) }))),
     h("div.times",
-      h("span", `${duration(span_s)} ago`), h("span", "now"), planned && h("span", `plan, ${duration(ahead_s)}`)),
+      h("span", `${duration(span_s)} ago`), h("span", "now"), planned && h("span", `+${duration(ahead_s)}`)),
     h("figcaption.legend", h("span", unit), drawn.map((line) =>
-      h("span", svg("svg.key", { viewBox: "0 0 22 6" }, svg(`path.${line.style}`, { d: "M1 3H21" })), line.label))));
+      h("span", svg("svg.key", { viewBox: "0 0 22 6" }, svg(`path.${line.style}`, { d: "M1 3H21" })), line.label)),
+      planned && h("span", h("i.planned"), "plan")));
 }

@@ -2,7 +2,7 @@
 
 import { get, Refusal, Silence } from "./api.js";
 import { showBanner } from "./banner.js";
-import { budgets, pools, section, zones } from "./cards.js";
+import { budgets, isLoop, pools, section, zones } from "./cards.js";
 import { demoToken, showDemo, switchFailure } from "./demo.js";
 import { showDetail } from "./detail.js";
 import { addressOf, byId, show } from "./dom.js";
@@ -35,7 +35,10 @@ async function showHall() {
   for (const name of ["figures", "doing", "closest", "economics", "moves", "events"]) show(byId(name), panels[name](live));
   byId("hall").parentElement.hidden = !live.map.margin_k.length;
   showMap(live.map);
-  for (const kind of [zones, budgets, pools]) show(byId(kind.key), await section(kind, live[kind.key], live.status));
+  for (const [id, kind, items] of [
+    ["zones", zones, live.zones.filter((zone) => !isLoop(zone))], ["loops", zones, live.zones.filter(isLoop)],
+    ["budgets", budgets, live.budgets], ["pools", pools, live.pools],
+  ]) show(byId(id), await section(kind, items, live.status));
   await showDetail(live);
 }
 

@@ -6,6 +6,9 @@ import { kelvin } from "./words.js";
 // Each shade is further from the page's own lightness than the last, so hue is never needed.
 const FLOORS_K = [40, 30, 20, 10, 5, -Infinity];
 const BANDS = ["40 K or more", "30–39", "20–29", "10–19", "5–9", "under 5"];
+const WARM = 3;
+const bandOf = (margin_k) => FLOORS_K.findIndex((floor) => margin_k >= floor);
+const inkOn = (band, colour) => (band <= WARM ? colour.ink : colour.paper);
 const CELLS_PX = Array.from({ length: 37 }, (_, i) => 40 - i);
 const TALLEST_PX = 720, LABEL_PX = 18, GAP_PX = 12, NUMBERED_PX = 16;
 const canvas = byId("map"), pen = canvas.getContext("2d");
@@ -59,24 +62,27 @@ function clipped(text, wide) {
 
 function drawLabels(block, colour) {
   const margins = block.cells.map(({ slot }) => shown.margin_k[slot]).filter((margin) => margin !== null);
-  const least = margins.length ? `least ${kelvin(margins.reduce((a, b) => Math.min(a, b)))}` : "unread";
+  const least_k = margins.reduce((a, b) => Math.min(a, b), Infinity), band = bandOf(least_k);
+  const least = margins.length ? `least ${kelvin(least_k)}` : "unread", leastWide = pen.measureText(least).width + 4;
+  // One hot GPU is a speck in a large hall, so its row's label takes its shade.
+  pen.fillStyle = colour[`band-${band}`];
+  if (band >= WARM) pen.fillRect(block.left + block.wide - leastWide - 1, block.top + 1, leastWide, LABEL_PX - 3);
+  pen.fillStyle = band >= WARM ? inkOn(band, colour) : colour.quiet;
+  pen.fillText(least, block.left + block.wide - leastWide + 1, block.top + LABEL_PX / 2);
   pen.fillStyle = colour.quiet;
-  pen.textAlign = "right";
-  pen.fillText(least, block.left + block.wide - 1, block.top + LABEL_PX / 2);
-  pen.textAlign = "left";
   for (const rack of block.racks.filter(({ named }) => named)) {
     pen.fillText(clipped(rack.name ?? "", rack.wide), block.left + rack.x, block.top + rack.y - LABEL_PX / 2);
   }
   pen.fillStyle = colour.ink;
-  pen.fillText(clipped(block.name ?? "GPUs", block.wide - pen.measureText(least).width - 6), block.left, block.top + LABEL_PX / 2);
+  pen.fillText(clipped(block.name ?? "GPUs", block.wide - leastWide - 4), block.left, block.top + LABEL_PX / 2);
 }
 
 function drawCells(colour) {
-  const side = plan.size - 1, throttling = new Set(shown.throttling), warning = new Set(shown.warning);
+  const side = plan.size < 7 ? plan.size : plan.size - 1, throttling = new Set(shown.throttling), warning = new Set(shown.warning);
   const bands = FLOORS_K.map(() => []), unread = [];
   for (const cell of plan.cells) {
     const margin_k = shown.margin_k[cell.slot] ?? null;
-    (margin_k === null ? unread : bands[FLOORS_K.findIndex((floor) => margin_k >= floor)]).push(cell);
+    (margin_k === null ? unread : bands[bandOf(margin_k)]).push(cell);
   }
   pen.textAlign = "center";
   pen.font = `${Math.min(0.55 * plan.size, 14)}px system-ui, sans-serif`;
@@ -84,7 +90,7 @@ function drawCells(colour) {
     pen.fillStyle = colour[`band-${band}`];
     for (const { x, y } of cells) pen.fillRect(x, y, side, side);
     if (plan.size < NUMBERED_PX && !throttling.size && !warning.size) return;
-    pen.fillStyle = colour[band < 4 ? "ink" : "paper"];
+    pen.fillStyle = inkOn(band, colour);
     for (const { slot, x, y } of cells) {
       const sign = throttling.has(slot) ? "✕" : warning.has(slot) ? "!" : null;
       if (plan.size >= NUMBERED_PX) pen.fillText(sign ?? shown.margin_k[slot], x + side / 2, y + side / 2 + 1);
