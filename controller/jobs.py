@@ -59,7 +59,8 @@ def eligible_gpus(job: Job, layout: Layout) -> Bools:
         pool = np.append(layout.instance_pool, -1)[layout.gpu_instance]
         return np.asarray(pool == layout.pools.index(job.pool))
     if job.zone:
-        return np.asarray(layout.gpu_zone == layout.zones.index(job.zone))
+        zone = layout.zones.index(job.zone)
+        return np.asarray((layout.gpu_zone == zone) | (layout.gpu_air_zone == zone))
     return np.ones(layout.gpu_count, bool)
 
 
@@ -76,7 +77,7 @@ class JobsState:
 
 
 class Jobs:
-    """An announcement only ever adds to the forecast, so a false one costs energy, not safety."""
+    """Announcements reach the forecast alone. The interlock never reads them."""
 
     def __init__(self, layout: Layout, groups: Groups) -> None:
         self._layout, self._groups = layout, groups
@@ -139,7 +140,7 @@ class Jobs:
             running = (starts_s + STEPS_S > job.start_s) & (starts_s < job.end_s)
             if running.any() and not job.pool and time_s < job.start_s + _LATE_S:
                 zone = self._layout.zones.index(job.zone) if job.zone else groups.zone
-                eligible = groups.zone == zone
+                eligible = (groups.zone == zone) | (groups.air_zone == zone)
                 present_w = float(drawn_w @ eligible)
                 if time_s < job.start_s or np.isnan(expected.drawn_w):
                     expected = Expected(job, present_w)

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from coldaisle.config.site import Site
     from coldaisle.models.commands import Job
 
-_SPAN = re.compile(r"\+?(\d+\.?\d*|\.\d+)\s*(s|m|min|h|d|)", re.IGNORECASE)
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_PART = re.compile(rf"{_NUMBER}\s*(min|m|s|h|d|)\s*")
+_SPAN = re.compile(rf"\+?(?:{_NUMBER}|(?:{_NUMBER}\s*(?:min|m|s|h|d)\s*)+)")
 _UNIT_S = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _FLAGS = {
     "name": "announce",
@@ -38,7 +40,7 @@ def _option(text: str, panel: str | None = None) -> typer.models.OptionInfo:
 
 def plan(
     gpus: Annotated[int, _option("How many GPUs the job takes.")],
-    duration: Annotated[str, _option("At top clock: seconds, or such as 90m, 4h or 2d.")],
+    duration: Annotated[str, _option("At top clock: seconds, or such as 90m, 1h30m or 2d.")],
     start: Annotated[
         str | None, _option("From now, as 45m, or a time, as 2026-03-01T14:00. Now by default.")
     ] = None,
@@ -114,8 +116,8 @@ def plan(
         site = reference_site()
     learned = read_model(model) if model else None
     layout = Layout(overlay(site, learned))
-    if rate is not None and not pool and len(layout.pools) == 1:
-        pool = layout.pools[0]
+    if rate is not None and not pool:
+        pool = _only_pool(layout.pools)
     name, load = "job" if announce is None else announce, 1.0 if load is None else load
     job = Job(name, gpus, start_s, duration_s, load, zone, pool, 0.0 if rate is None else rate)
     terms = Terms(**{key: value for key, value in (opaque | serving).items() if value is not None})
@@ -127,14 +129,14 @@ def plan(
         field, _, cause = str(error).partition(":")
         raise InputError(f"{_flag(field)}:{cause}") from None
 
-    precool_at = ""
+    precool_at, late = "", start_s - found.precool_lead_s < now_s
     if start and found.precool_lead_s:
         moment = datetime.fromtimestamp(start_s - found.precool_lead_s).astimezone()
         precool_at = moment.isoformat(timespec="seconds")
     if as_json:
         print(json.dumps(asdict(found) | {"precool_at": precool_at or None}, indent=2))
     else:
-        print("\n".join(lines(job, found, precool_at)))
+        print("\n".join(lines(job, found, precool_at, late)))
     if announce is not None:
         _announce(site, job, why)
 
@@ -146,6 +148,14 @@ def _announce(site: "Site", job: "Job", why: str) -> None:
     if answer["problems"]:
         raise RunError(as_lines(answer["problems"]))
     typer.echo(f"Announced as {job.name}.", err=True)
+
+
+def _only_pool(pools: tuple[str, ...]) -> str:
+    if not pools:
+        raise InputError("--rate: the site has no serving pool; for other work, give --load")
+    if len(pools) > 1:
+        raise InputError(f"--pool: name the one that will serve --rate: {', '.join(pools)}")
+    return pools[0]
 
 
 def _flag(field: str) -> str:
@@ -164,14 +174,22 @@ def _check(field: str, value: float | None, least: float, most: float) -> None:
 
 
 def _span_s(text: str) -> float | None:
-    found = _SPAN.fullmatch(text.strip())
-    return float(found[1]) * _UNIT_S[found[2].lower()] if found else None
+    text = text.strip().lower()
+    if not _SPAN.fullmatch(text):
+        return None
+    return sum(float(number) * _UNIT_S[unit] for number, unit in _PART.findall(text))
 
 
 def _start_s(text: str, now_s: float) -> float:
-    if (wait_s := _span_s(text)) is not None:
+    text = text.strip()
+    # A bare number could as well be a date or an hour of the day.
+    if text[-1:].isalpha() and (wait_s := _span_s(text)) is not None:
         return now_s + wait_s
     try:
-        return datetime.fromisoformat(text.strip()).timestamp()
+        moment = datetime.fromisoformat(text)
+        start_s, other_s = (moment.replace(fold=fold).timestamp() for fold in (0, 1))
     except (ValueError, OverflowError):
         raise InputError(f"--start: {text!r} is neither such as 45m nor 2026-03-01T14:00") from None
+    if start_s != other_s:
+        raise InputError(f"--start: the clocks change at {text}, so add its offset, such as +01:00")
+    return start_s

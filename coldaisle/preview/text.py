@@ -9,8 +9,8 @@ from coldaisle.preview.job import Preview, ZoneAdvice
 _MOST_NAMES = 3
 
 
-def lines(job: Job, found: Preview, precool_at: str) -> Iterator[str]:
-    """`precool_at` is that moment in words, or empty if no start was given."""
+def lines(job: Job, found: Preview, precool_at: str, late: bool) -> Iterator[str]:
+    """`precool_at` is that moment in words, or empty with no start. It is past if `late`."""
     yield f"The job {'fits' if found.fits else 'does not fit'}, by the site's models."
     yield from (f"  {problem}" for problem in found.problems)
     margins = found.margins
@@ -23,9 +23,9 @@ def lines(job: Job, found: Preview, precool_at: str) -> Iterator[str]:
     for settings, names in alike.items():
         more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
         rows[", ".join(names[:_MOST_NAMES]) + more + " "] = settings
-    lead = f"{found.precool_lead_s / 60:.0f} min before it starts" + f", at {precool_at}" * bool(
-        precool_at
-    )
+    lead = f"{found.precool_lead_s / 60:.0f} min before it starts"
+    if precool_at:
+        lead += f", at {precool_at}" + ", which is already past" * late
     rows["Cool ahead"] = lead if found.precool_lead_s else "not needed"
     rows["Thermal margin"] = f"{margins.thermal_k:.1f} K at the hottest GPU"
     if margins.inlet_k is not None:

@@ -95,7 +95,10 @@ def _serving(
     tokens_per_s = job.requests_per_s / len(used) * mix.output_tokens
     pacing = Pacing.at(beliefs.engine, mix, np.outer(clocks, np.ones(count)))
     batch = pacing.steady_batch(tokens_per_s)
-    strain = pacing.strain(objective, caution, np.maximum(batch, 1))[:, used].max(axis=1)
+    # However loose the objective, a queue that only grows will miss it.
+    occupied = tokens_per_s * (pacing.step_s_per_request + pacing.prefill_s_per_request)
+    strain = np.maximum(pacing.strain(objective, caution, np.maximum(batch, 1)), occupied)
+    strain = strain[:, used].max(axis=1)
     tpot_s = pacing.tpot_s(batch)[:, used].max(axis=1)
     each_most = Capacity.of(pacing, mix, objective, caution).requests_per_s[:, used].min(axis=1)
     busy = work_share(beliefs.decode_power, batch, pacing.prefill_share(batch))

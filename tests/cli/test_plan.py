@@ -1,5 +1,8 @@
 import json
+import os
+import time
 from datetime import datetime, timedelta
+from unittest.mock import patch
 
 import pytest
 
@@ -76,6 +79,7 @@ def test_a_job_that_overruns_a_budget_says_which(tmp_path):
         *("--rate nan", "--rate -1", "--rate 0", "--pool x --rate 1", "--pool chat", "--ttft 1"),
         *("--tpot nan --rate 1", "--output-tokens 0 --rate 1", "--max-slowdown -1"),
         *("--other-load 2", "--outside nan", "--announce train"),
+        *("--start 14", "--duration 1h30"),
     ],
 )
 def test_impossible_input_names_its_flag(text):
@@ -89,3 +93,38 @@ def test_announcing_needs_a_running_gateway(tmp_path):
     done = invoke("plan", "--gpus", 8, "--duration", 60, "--config", site, "--announce", "train")
     assert isinstance(done.exception, RunError)
     assert "nothing was announced" in str(done.exception)
+
+
+def test_a_duration_may_have_several_parts():
+    assert plan("--gpus 8 --config", BOX, "--duration", "1H 30min 5s")["duration_s"] == 5405
+
+
+@pytest.mark.parametrize("month", [3, 10])
+def test_a_local_time_that_is_skipped_or_repeated_needs_an_offset(month):
+    try:
+        with patch.dict(os.environ, TZ="CET-1CEST,M3.5.0,M10.5.0/3"):
+            time.tzset()
+            start = f"2027-{month:02}-{28 if month == 3 else 31}T02:30"
+            error = invoke("plan", "--gpus", 8, "--duration", 60, "--start", start).exception
+    finally:
+        time.tzset()
+    assert str(error).startswith("--start: the clocks change")
+
+
+def test_a_rate_past_the_engines_throughput_never_fits():
+    found = plan("--gpus 8 --duration 1h --rate 8 --tpot 3600 --ttft 3600 --prompt-tokens 100")
+    assert found["fits"]
+    found = plan("--gpus 8 --duration 1h --rate 80 --tpot 3600 --ttft 3600 --prompt-tokens 100")
+    assert found["most_requests_per_s"] < 80
+    assert not found["fits"]
+
+
+def test_a_rate_is_never_planned_as_other_work(tmp_path):
+    site = edited(BOX, tmp_path, dict.fromkeys(("pools", "servers.0.pool", "servers.0.metrics")))
+    error = invoke("plan", "--gpus", 8, "--duration", 60, "--rate", 0, "--config", site).exception
+    assert str(error).startswith("--rate: the site has no serving pool")
+
+
+def test_a_time_to_cool_that_has_passed_is_said_to_have():
+    done = invoke("plan", "--gpus", 256, "--duration", "1h", "--start", "1s")
+    assert "which is already past" in done.stdout

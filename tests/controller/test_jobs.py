@@ -103,3 +103,14 @@ def test_the_air_is_colder_by_the_time_an_announced_job_starts():
         return rig.hall.machinery.servers["inlet_c"].max()
 
     assert inlet_at_start_c(replace(JOB, start_s=900.0, load=1.0)) < inlet_at_start_c() - 2
+
+
+def test_liquid_cooled_servers_are_found_by_their_air_zone_or_their_loop():
+    layout = Layout(reference_site(32, "liquid"))
+    added_w = []
+    for zone in ("zone-1", "loop-1"):
+        jobs = Jobs(layout, Groups.of(layout))
+        assert kinds(jobs, 0.0, announce=(replace(JOB, zone=zone),)) == ["job_announced"]
+        added_w.append(jobs.added_w(0.0, layout.gpu_idle_w))
+    assert added_w[0].max() > 0
+    assert (added_w[0] == added_w[1]).all()
