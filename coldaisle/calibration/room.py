@@ -8,7 +8,7 @@ import numpy as np
 
 from coldaisle.calibration.fit import Fit, Problem, Unknown, solve, swing
 from coldaisle.calibration.rows import Rows
-from coldaisle.config.arrays import Floats, group_mean, missing
+from coldaisle.config.arrays import Floats, fill, group_mean, group_sum, missing
 from coldaisle.config.layout import Layout
 from coldaisle.config.priors import ZoneModel
 from coldaisle.config.wiring import Role
@@ -17,6 +17,7 @@ from coldaisle.models.room import RATED_OUTSIDE_C, Room
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.models.zone_air import ZoneAirTracker, running_room
 from coldaisle.models.zone_meters import ZoneMeters
+from coldaisle.safety.budget import other_load_w
 
 _ROW_S = 15.0
 _AHEAD_S = 300.0
@@ -74,6 +75,10 @@ class Rooms:
         self._tracker, self._meters = ZoneAirTracker(layout), ZoneMeters(layout)
         self.rows = Rows(len(fields(_Trend)), len(layout.zones))
         self._due_s = -np.inf
+        index, budget = layout.sensors_with(Role.BUDGET_POWER)
+        others_w = np.zeros(len(layout.sensors))
+        others_w[index] = other_load_w(layout)[budget]
+        self._other_w = self._meters.it_w(others_w)
 
     def add(self, snapshot: Snapshot) -> None:
         if snapshot.time_s < self._due_s:
@@ -94,7 +99,7 @@ class Rooms:
         )
         # A meter also sees chassis fans. Heat worked out from the air could not explain the air.
         heat_w = np.where(self._meters.has_servers, air.measured_heat_w, np.nan)
-        heat_w = np.where(self._meters.has_it, self._meters.it_w(values), heat_w)
+        heat_w = np.where(self._meters.has_it, self._metered_heat_w(snapshot), heat_w)
         outside_c = values[layout.sensors_with(Role.OUTSIDE)[0]]
         # Trends overlap only in part, and rows that can teach nothing must not crowd out the rest.
         if np.isnan(air.setpoint_c).all() and np.isnan(heat_w).all() and self.rows:
@@ -107,6 +112,18 @@ class Rooms:
                 np.full(count, outside_c[0] if len(outside_c) else RATED_OUTSIDE_C),
             )
         )
+
+    def _metered_heat_w(self, snapshot: Snapshot) -> Floats:
+        """What each zone's meters read, less the part that its servers give to a coolant loop."""
+        layout, meters = self._layout, self._meters
+        server_w = layout.sum_by_server(fill(snapshot.gpus.power_w, layout.gpu_max_w))
+        server_w += layout.server_rest_w
+        liquid_w, all_w = (
+            group_sum(watts, meters.server_zone, len(layout.zones))
+            for watts in (server_w * layout.server_liquid_share, server_w)
+        )
+        it_w = meters.it_w(snapshot.sensors.value)
+        return it_w - (it_w - self._other_w) * liquid_w / np.maximum(all_w, 1)
 
     def fits(self) -> Iterator[Fit]:
         table = self.rows.table()
