@@ -1,5 +1,6 @@
 """The `economics` table: what the hall and its energy cost. The interlock never reads it."""
 
+import re
 from datetime import time
 from typing import Annotated, Literal, Self, get_args
 from zoneinfo import available_timezones
@@ -31,9 +32,7 @@ def _clock_text(value: object) -> str:
 
 
 def _check_clock(text: str) -> str:
-    hours, _, minutes = text.partition(":")
-    digits = len(text) == 5 and hours.isdecimal() and minutes.isdecimal()
-    if not (digits and int(minutes) < 60 and text <= "24:00"):
+    if not (re.fullmatch(r"[0-9]{2}:[0-5][0-9]", text) and text <= "24:00"):
         raise ValueError('should be a time of day from "00:00" to "24:00"')
     return text
 

@@ -14,6 +14,8 @@ _FAILURES = {
     "power": f"Every budget is cut to {POWER_LEFT:.0%}, and the cut is signalled",
     "cooling": "The largest cooling unit of every zone stops, unannounced",
 }
+# A refused count that never fills this share of any limit was not refused by one.
+_BINDS = 0.9
 _RUN_ROWS = {
     "Objective missed": ("slo_violation_rate", "{:.2%}"),
     "Over a budget, s": ("over_budget_s", "{:,.0f}"),
@@ -87,3 +89,5 @@ def _why(policy: str, one: _Data) -> Iterator[str]:
         f"{refused['servers']:,} would {' and '.join(words[f] for f in refused['faults'])}, "
         f"drawing up to {refused['fullest_share']:.0%} of {limit}."
     )
+    if refused["faults"] == ["latency"] and refused["fullest_share"] < _BINDS:
+        yield "So no limit binds: the objective is missed anyway, in a short run perhaps by chance."

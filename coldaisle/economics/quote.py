@@ -28,7 +28,9 @@ class _Flags(Section):
         except ValidationError as error:
             first = error.errors()[0]
             flag, given = str(first["loc"][0]), first["input"]
-            wanted = "should be above 0" if given == 0 else first["msg"].removeprefix("Input ")
+            wanted = first["msg"].removeprefix("Input ")
+            if given <= 0 < first.get("ctx", {}).get("ge", 0) < 1e-3:
+                wanted = "should be above 0"
             hint = _HINTS.get(flag, "")
             raise InputError(f"--{flag.replace('_', '-')}: {wanted}, not {given:g}{hint}") from None
 

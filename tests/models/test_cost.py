@@ -80,6 +80,7 @@ def test_a_schedule_survives_being_written_and_read(tmp_path):
         ({"periods": [{"price_usd_per_kwh": 1}]}, "", "hours outside its periods"),
         ({"periods": [{"start": "08:00"}]}, "periods[0]", "needs price"),
         ({"periods": [{"end": "25:00"}]}, "periods[0].end", "time of day"),
+        *(({"periods": [{"end": t}]}, "periods[0].end", "time of day") for t in ("9:5", "16:0")),
         ({"periods": [{"start": 16}]}, "periods[0].start", "time of day"),
         ({"periods": [{"days": ["weekdays"]}]}, "periods[0].days[0]", "'mon'"),
         ({"periods": [{"strat": "08:00"}]}, "periods[0].strat", "start"),
