@@ -52,6 +52,8 @@ class Prospect:
     """For each variant number. Outside an emergency, the usual model alone."""
     in_flight: Floats
     """For each instance: the requests that it holds, and its part of the router's queue."""
+    saturating_batch: Floats
+    """For each instance: the batch that gives nine tenths of all that it can serve."""
     thriftiest_clock: Floats
     """For each instance: the clock to plan for, so that a request costs the least energy."""
     load: Floats

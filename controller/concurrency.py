@@ -25,11 +25,14 @@ class Batches:
     breaking: Floats
     """Where the mean request misses it, at that clock."""
     breaking_at_top: Floats
+    saturating: Floats
+    """However tight the objective, a loose limit under this would cost throughput."""
 
 
 def limits(batches: Batches, held: Bools) -> Floats:
     """The `held` ones take what they can serve in time, since the others have room."""
-    return np.clip(np.where(held, batches.safe, _LOOSE * batches.breaking_at_top), _LEAST, _MOST)
+    loose = np.maximum(_LOOSE * batches.breaking_at_top, batches.saturating)
+    return np.clip(np.where(held, batches.safe, loose), _LEAST, _MOST)
 
 
 def triage(batches: Batches, serving: Bools, in_flight: Floats, load: float) -> Floats:

@@ -139,6 +139,7 @@ class Serving:
         return Prospect(
             capacity=capacity,
             in_flight=fill(_in_flight(snapshot), 0.0),
+            saturating_batch=grids[0].saturating_batch()[-1],
             thriftiest_clock=np.where(self._enabled[first], np.minimum(thriftiest, 1), 1),
             load=np.maximum(load, fill(ahead, 0.0)),
             known=~np.isnan(self._pace.state.clock),

@@ -172,7 +172,12 @@ class Steerer:
             # The poorest variant is a spillway only while it has room for all that would spill.
             overflow &= top_rate[mine][serving[mine]].sum() > load
             weight[mine] = routing.weights(batch[mine], serving[mine], overflow)
-            batches = Batches(top_batch[mine], breaking[mine], capacity.breaking_batch[-1, mine])
+            batches = Batches(
+                top_batch[mine],
+                breaking[mine],
+                capacity.breaking_batch[-1, mine],
+                prospect.saturating_batch[mine],
+            )
             held = room.clock[mine] < common[mine]
             if overflow.any():
                 concurrency[mine] = limits(batches, ~overflow)

@@ -167,6 +167,10 @@ class Pacing:
         per_request_s = self.step_s_per_request + self.prefill_s_per_request
         return (objective.tpot_s - self.empty_step_s) / per_request_s
 
+    def saturating_batch(self) -> Floats:
+        """The batch at which the fixed part of a step is down to a tenth of the time."""
+        return 9 * self.empty_step_s / (self.step_s_per_request + self.prefill_s_per_request)
+
     def prefill_share(self, batch: Floats) -> Floats:
         return batch * self.prefill_s_per_request / self.tpot_s(batch)
 

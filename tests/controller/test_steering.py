@@ -35,7 +35,12 @@ def test_weights_follow_the_batch_that_each_can_hold():
     assert weights(batch, serving, overflow).tolist() == [1, 1, 0.4, 0, 0.05]
 
 
-BATCHES = Batches(np.full(8, 20.0), np.full(8, 40.0), np.full(8, 50.0))
+BATCHES = Batches(np.full(8, 20.0), np.full(8, 40.0), np.full(8, 50.0), np.full(8, 150.0))
+
+
+def test_an_objective_that_no_batch_keeps_does_not_starve_the_pool():
+    decision = Rig(changes={"pools.chat.tpot_s": 0.03}).run(100)
+    assert decision.proposal.steering.concurrency.max() > 200
 
 
 def test_an_instance_that_is_held_back_takes_only_what_it_can_serve_in_time():
