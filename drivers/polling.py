@@ -13,6 +13,8 @@ import aiohttp
 from yarl import URL
 
 from coldaisle.config.http import HttpAccess
+from coldaisle.drivers.wire import Fence
+from coldaisle.safety.record import DEPOSED
 
 _MAX_REDIRECTS = 2
 _MAX_SECRET_BYTES = 16_384
@@ -41,8 +43,9 @@ class Reply:
 class HttpClient:
     """Use it with `async with`. It sends nothing to any host but the one in the URL."""
 
-    def __init__(self, access: HttpAccess) -> None:
-        self._access = access
+    def __init__(self, access: HttpAccess, fence: Fence | None = None) -> None:
+        """With a `fence`, every request but a GET must pass it once the connection is made."""
+        self._access, self._fence = access, fence
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
@@ -50,6 +53,7 @@ class HttpClient:
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
+            trace_configs=[_fenced(self._fence)] if self._fence else None,
         )
         return self
 
@@ -128,6 +132,18 @@ class HttpClient:
             pair = read_secret(self._access.basic_auth_file).encode()
             return {"Authorization": f"Basic {base64.b64encode(pair).decode()}"}
         return {}
+
+
+def _fenced(fence: Fence) -> aiohttp.TraceConfig:
+    async def check(
+        _session: object, _context: object, request: aiohttp.TraceRequestHeadersSentParams
+    ) -> None:
+        if request.method != "GET" and not fence():
+            raise NoAnswerError(DEPOSED)
+
+    trace = aiohttp.TraceConfig()
+    trace.on_request_headers_sent.append(check)  # Despite its name, just before they are.
+    return trace
 
 
 def status_error(status: int) -> ScrapeError:

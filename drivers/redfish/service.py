@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from coldaisle.config.points import RedfishDevice, RedfishPoint
 from coldaisle.drivers import polling
-from coldaisle.drivers.wire import NoAnswerError, RefusedError, WireError
+from coldaisle.drivers.wire import Fence, NoAnswerError, RefusedError, WireError
 
 _MAX_BYTES = 1_000_000
 _MAX_MESSAGE = 200
@@ -26,12 +26,14 @@ class Service:
         self.device = device
         self.writing = asyncio.Lock()
         """A write changes its resource's ETag, so a second one at the same time would fail."""
+        self.fence: Fence = lambda: False
+        """That of whoever holds `writing`."""
         self._users = 0
 
     async def __aenter__(self) -> Self:
         self._users += 1
         if self._users == 1:
-            self._client = await polling.HttpClient(self.device).__aenter__()
+            self._client = await polling.HttpClient(self.device, lambda: self.fence()).__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -2,8 +2,7 @@
 
 from coldaisle.config.points import RedfishPoint
 from coldaisle.drivers.redfish.service import Service
-from coldaisle.drivers.wire import Fence, NoAnswerError
-from coldaisle.safety.record import DEPOSED
+from coldaisle.drivers.wire import Fence
 
 
 async def write_redfish(service: Service, point: RedfishPoint, raw: float, fence: Fence) -> None:
@@ -14,6 +13,5 @@ async def write_redfish(service: Service, point: RedfishPoint, raw: float, fence
     async with service, service.writing:
         # Many services refuse a PATCH that does not name the version that it changes.
         etag = (await service.get(point)).etag
-        if not fence():
-            raise NoAnswerError(DEPOSED)
+        service.fence = fence
         await service.ask("PATCH", point, change, etag)

@@ -129,7 +129,7 @@ class Engine:
         metrics = self._metrics_url(form)
         url = metrics.with_path(metrics.path.rstrip("/")).join(URL(route))
         try:
-            async with _JsonClient(self._access.model_copy(update=changes)) as client:
+            async with _JsonClient(self._access.model_copy(update=changes), self._fence) as client:
                 status, reply = await client.request(str(url), _MAX_REPLY_BYTES, body)
             if status == 404 and route == "is_sleeping":
                 raise ScrapeError("vLLM needs --enable-sleep-mode and VLLM_SERVER_DEV_MODE=1")

@@ -11,8 +11,13 @@ from aiohttp import web
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.agents.certificates import make_certificates
 from coldaisle.drivers.field import probe_field, release_field
+from coldaisle.drivers.field.buses import Buses
+from coldaisle.drivers.field.ledger import Ledger
+from coldaisle.drivers.field.release import write_cell
+from coldaisle.drivers.wire import NoAnswerError
 from coldaisle.models.snapshot import Holder, Quality
 from coldaisle.safety.record import Record
+from tests.support.etcd import Lead
 from tests.support.field_rig import Rig, held, site_with, until
 
 ROOT = "/redfish/v1/ThermalEquipment/CDUs/1"
@@ -33,6 +38,7 @@ class Cdu:
         self.patches, self.peers, self.version = [], set(), 0
         self.login = self.reply = self.refusal = None
         self.most_c = 99
+        self.hangs_up = False
 
     async def handle(self, request):
         self.peers.add(request.transport.get_extra_info("peername"))
@@ -40,7 +46,10 @@ class Cdu:
             return web.Response(status=401)
         if request.method == "GET":
             body = self.reply or json.dumps(self.resource)
-            return web.Response(text=body, headers={"ETag": f'W/"{self.version}"'})
+            response = web.Response(text=body, headers={"ETag": f'W/"{self.version}"'})
+            if self.hangs_up:
+                response.force_close()
+            return response
         assert request.content_type == "application/json"
         self.patches.append(await request.json())
         if request.headers.get("If-Match") != f'W/"{self.version}"':
@@ -157,10 +166,29 @@ async def test_a_reply_that_is_no_resource(cdu, reply, note):
     assert [note in result.note for result in await probed(cdu.site())] == [True, True]
 
 
-async def test_it_signs_in_only_to_a_certificate_that_it_trusts(tmp_path):
+@pytest.fixture
+def tls(tmp_path):
     make_certificates(tmp_path, ["127.0.0.1"], 1)
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(tmp_path / "agents/127.0.0.1.crt", tmp_path / "agents/127.0.0.1.key")
+    return tls
+
+
+async def test_a_lead_that_ends_while_a_write_connects_stops_it(tls, tmp_path):
+    lead = Lead()
+    async with serving(tls) as cdu:
+        # The first connection reads the ETag, and the second is for the write.
+        cdu.hangs_up, tls.sni_callback = True, lambda *_: setattr(lead, "is_held", not cdu.peers)
+        site = cdu.site(ca_file=tmp_path / "ca.crt")
+        device, setpoint = site.devices["cdu"], site.units["u"].setpoint
+        with Record(tmp_path / "record") as record, Buses(site.bacnet) as buses:
+            record.mirror = lead
+            with pytest.raises(NoAnswerError, match="no longer leads"):
+                await write_cell(buses, Ledger(record, 0), device, setpoint, 22)
+    assert cdu.patches == []
+
+
+async def test_it_signs_in_only_to_a_certificate_that_it_trusts(tls, tmp_path):
     (tmp_path / "login").write_text("coldaisle:hunter2\n")
     login, trust = {"basic_auth_file": tmp_path / "login"}, {"ca_file": tmp_path / "ca.crt"}
     async with serving(tls) as cdu:
