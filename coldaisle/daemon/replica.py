@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
+import structlog
 
 from coldaisle.config.errors import RunError
 from coldaisle.daemon.election import Candidacy
@@ -35,6 +36,8 @@ _LOOK_S, _RETRY_S, _REST_S = 0.05, 0.1, 1.0
 
 _Changes = dict[bytes, bytes | None]
 
+_log = structlog.get_logger()
+
 
 class _Position(msgspec.Struct, frozen=True, order=True):
     version: Literal[1] = 1
@@ -49,8 +52,7 @@ async def win_lead(
     replica, faults = _Replica(candidacy, state), Faults("replica_fault")
     while not (await give_up() or candidacy.is_over):
         try:
-            if candidacy.leads():
-                await asyncio.to_thread(replica.take)
+            if candidacy.leads() and await asyncio.to_thread(replica.take):
                 return True
             if candidacy.leader and replica.is_behind:
                 await asyncio.to_thread(replica.follow)
@@ -87,23 +89,33 @@ class _Replica:
         self._sending = threading.Lock()
         self._head, self._head_revision = _Position(), 0
         self._followed: Item | None = None
+        self._clear_s: float | None = None
+        """When any leader that etcd has forgotten must have stopped."""
 
     @property
     def is_behind(self) -> bool:
         return self._candidacy.view.head != self._followed
 
     def follow(self) -> None:
-        """Makes the local copy the same as etcd's."""
-        seen, copies = self._candidacy.view.head, self._fetch()
-        if self._head_revision:
+        """Takes up etcd's copy if it is later. A backup brings back an old one, and its leader."""
+        last, seen, copies = self._head, self._candidacy.view.head, self._fetch()
+        # A head that rises has a living leader, whatever our own copy came from.
+        if self._head > self._position or _Position() < last < self._head:
             self._adopt(copies, self._head)
         self._followed = seen
 
-    def take(self) -> None:
-        """Begins a term. From here on, the records change only along with etcd's copy."""
+    def take(self) -> bool:
+        """Whether a term has begun. From then on, the records change only along with etcd's."""
+        if self._clear_s is not None and time.monotonic() < self._clear_s:
+            return False
         copies, own = self._fetch(), self._position
         if self._head > own:
             self._adopt(copies, self._head)
+        elif self._clear_s is None and own not in (self._head, _Position(1, self._head.term, _ALL)):
+            self._clear_s = time.monotonic() + self._candidacy.lead_s
+            message = "waiting out any leader that it has forgotten, to go on from our own record"
+            _log.warning("etcd_data_lost", message=message)
+            return False
         # The date keeps terms rising even if etcd's data and ours are both lost.
         term = max(self._head.term + 1, own.term + 1, int(time.time()))
         self._head = _Position(term=term)
@@ -112,8 +124,9 @@ class _Replica:
             record.mirror = mirror = _Mirror(self, prefix, _shared(record.entries))
             changes |= _difference(prefix, copies[prefix], mirror.stored)
         self.send(changes)
-        self._state.memory.put(_POSITION, msgspec.to_builtins(_Position(1, term, _ALL)))
+        self._state.memory.put(_POSITION, self._entry_for(_Position(1, term, _ALL)))
         raise_epoch(self._state.record, term)
+        return True
 
     def leads(self) -> bool:
         return self._candidacy.leads()
@@ -153,8 +166,13 @@ class _Replica:
 
     @property
     def _position(self) -> _Position:
-        kept = self._state.memory.entries.get(_POSITION)
-        return _position(json.dumps(kept).encode()) if kept else _Position()
+        """A copy from another group is no part of this one's history."""
+        kept = self._state.memory.entries.get(_POSITION, {})
+        is_ours = kept.get("group") == self._candidacy.prefix.decode()
+        return _position(json.dumps(kept).encode()) if is_ours else _Position()
+
+    def _entry_for(self, position: _Position) -> Entry:
+        return msgspec.structs.asdict(position) | {"group": self._candidacy.prefix.decode()}
 
     def _fetch(self) -> dict[bytes, dict[str, Entry]]:
         items = self._candidacy.etcd.read(self._candidacy.prefix)
@@ -171,7 +189,7 @@ class _Replica:
         for prefix, record in self._records.items():
             own = {key: entry for key, entry in record.entries.items() if key in _UNSHARED}
             if record is self._state.memory:
-                own[_POSITION] = msgspec.to_builtins(head)
+                own[_POSITION] = self._entry_for(head)
             record.adopt(copies[prefix] | own)
 
 

@@ -145,17 +145,47 @@ async def test_the_record_outlives_etcds_data_and_the_epoch_only_rises(tmp_path)
     async with contextlib.AsyncExitStack() as stack:
         etcd = stack.enter_context(EtcdServer(tmp_path))
         hall = Hall(tmp_path, etcd.url, stack)
-        a, b = await hall.leader("a"), await hall.join("b")
+        line = await stack.enter_async_context(TcpProxy(etcd.port))
+        lead = {"standby.lead_s": 4}
+        a = await hall.leader("a", lead | {"standby.etcd": [f"http://127.0.0.1:{line.port}"]})
+        b = await hall.join("b", lead)
         await a.put({"field:x": {"found": 18}} | identity_entry("g", 7))
         await until(lambda: b.record.entries == a.record.entries)
+        line.partitioned = True  # So only its deadline stops the leader that etcd forgets.
         await asyncio.to_thread(etcd.stop, lose_data=True)
         await asyncio.to_thread(etcd.start)
         assert await b.won
-        await until(lambda: not a.record.may_write())
+        assert not a.record.may_write()
         c = await hall.join("c")
         await until(lambda: c.record.entries == b.record.entries)
         assert c.record.entries["field:x"] == {"found": 18}
         assert identity_of(c.record)[1] > 1000
+
+
+async def test_a_backup_with_a_dead_leaders_key_does_not_undo_a_later_record(hall):
+    a = await hall.leader("a")
+    etcd, prefix = a.candidacy.etcd, a.candidacy.prefix
+    await a.put({"field:x": {"found": 18}})
+    backup = {item.key: item.value for item in etcd.read(prefix)}
+    b = await hall.join("b", BRIEF)
+    await a.put({"field:y": {"found": 19}})
+    await until(lambda: b.record.entries == a.record.entries)
+
+    lost = {item.key: None for item in etcd.read(prefix)}
+    dead = {prefix + b"lead/queue/dead": backup.pop(a.candidacy.own.key)}
+    etcd.change(dead, {}, etcd.grant(2))
+    etcd.change(lost | backup, {})
+    assert await b.won
+    assert b.record.entries == {"field:x": {"found": 18}, "field:y": {"found": 19}}
+
+
+async def test_a_later_copy_from_another_group_gives_way(hall):
+    a = await hall.leader("a")
+    await a.put({"field:x": {}})
+    astray = await hall.leader("b", {"standby.group": f"misspelt-{next(_GROUPS)}"})
+    astray.candidacy.resign()
+    b = await hall.join("b")
+    await until(lambda: b.record.entries == {"field:x": {}})
 
 
 @pytest.mark.parametrize("by_password", [False, True])

@@ -5,7 +5,7 @@ import time
 
 from tests.support.etcd import EtcdServer, site_for
 from tests.support.plant import running_plant
-from tests.support.processes import Gateway, invoke, until
+from tests.support.processes import Gateway, invoke
 
 # A long lease, so that only the election can be what stops a gateway that wakes.
 SITE = {"control": {"period_s": 1, "plan_period_s": 600, "lease_s": 600}, "standby.lead_s": 4}
@@ -21,14 +21,14 @@ def test_a_pause_a_kill_and_a_stop(tmp_path):
             standby.event("standing_by")
             order = "limit", "budgets.row-1", 7, "--config"
             assert "the leader" in str(invoke(*order, files[standby]).exception)
-            assert invoke(*order, files[leader]).exit_code == 0
 
             # It wakes with its heartbeats overdue, and with nobody to tell it that it is deposed.
             leader.process.send_signal(signal.SIGSTOP)
             standby.event("leading")
             written_to_after(plant, plant.state()["writes"])
-            for process in standby.process, etcd.process:
-                process.send_signal(signal.SIGSTOP)
+            assert invoke(*order, files[standby]).exit_code == 0
+            etcd.process.send_signal(signal.SIGSTOP)
+            standby.stop(signal.SIGKILL)
             time.sleep(2)
             writes = plant.state()["writes"]
             leader.process.send_signal(signal.SIGCONT)
@@ -37,30 +37,16 @@ def test_a_pause_a_kill_and_a_stop(tmp_path):
             time.sleep(2)
             assert plant.state()["writes"] == writes
 
-            for process in standby.process, etcd.process:
-                process.send_signal(signal.SIGCONT)
+            # Now it follows the killed one, whose limit only etcd can tell it of.
+            etcd.process.send_signal(signal.SIGCONT)
+            leader.event("leading", 2)
             written_to_after(plant, writes)
-            leader, standby = until(lambda: roles(a, b) or roles(b, a))
-            terms = len(standby.events("leading"))
-            leader.stop(signal.SIGKILL)
-            standby.event("leading", terms + 1)
-            written_to_after(plant, plant.state()["writes"])
-            assert "budgets.row-1" in invoke("limit", "--config", files[standby]).output
+            assert "budgets.row-1" in invoke("limit", "--config", files[leader]).output
             assert not a.events("handed_back") + b.events("handed_back")
 
-            assert standby.stop() == 0
+            assert leader.stop() == 0
         plant.wait_for(lambda state: state["held"] == 0, timeout_s=10)
 
 
 def written_to_after(plant, before):
     plant.wait_for(lambda state: all(state["writes"][kind] > before[kind] for kind in before))
-
-
-def roles(leader, standby):
-    def last(gateway):
-        events = (
-            e for kind in ("leading", "standing_by", "lead_lost") for e in gateway.events(kind)
-        )
-        return max(events, key=lambda event: event["timestamp"])["event"]
-
-    return (last(leader), last(standby)) == ("leading", "standing_by") and (leader, standby)
