@@ -1,5 +1,6 @@
 """Two gateways for one hall, and the etcd cluster that chooses between them."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Self
 from urllib.parse import urlsplit
@@ -11,24 +12,35 @@ from coldaisle.config.section import Section
 
 SHORTEST_LEAD_S = 2
 """etcd grants no shorter lease."""
+_MOST_MEMBERS = 9
 
 
 def _endpoint(url: str) -> str:
     parts = urlsplit(url)
     extras = parts.path.strip("/") or parts.query or "@" in parts.netloc
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or extras:
-        raise ValueError("should be a URL with only a host and port, such as https://etcd1:2379")
+    if extras or parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should be one URL with only a host and port, such as https://etcd1:2379")
     if parts.scheme == "http" and not is_loopback(parts.hostname):
         raise ValueError(f"{parts.hostname} is not on loopback, so it needs https")
     return url
 
 
+def _members(urls: tuple[str, ...]) -> tuple[str, ...]:
+    if not 1 <= len(urls) <= _MOST_MEMBERS:
+        raise ValueError(f"should list the URLs of 1 to {_MOST_MEMBERS} members")
+    return urls
+
+
+def _group(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,64}", name):
+        raise ValueError("should be 1 to 64 letters, digits, dots, dashes or underscores")
+    return name
+
+
 class Standby(Section):
-    group: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
+    group: Annotated[str, AfterValidator(_group)]
     """The same on every gateway of this hall, and on no other hall's."""
-    etcd: Annotated[
-        tuple[Annotated[str, AfterValidator(_endpoint)], ...], Field(min_length=1, max_length=9)
-    ]
+    etcd: Annotated[tuple[Annotated[str, AfterValidator(_endpoint)], ...], AfterValidator(_members)]
     """The client URL of each member."""
     name: Annotated[str, Field(min_length=1, max_length=64)] | None = None
     """What the other gateways call this one. By default, the host's name."""

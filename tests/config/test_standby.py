@@ -25,7 +25,9 @@ def test_the_lead_fits_inside_a_lease(site_with, changes, expected_s):
     ("changes", "key", "words"),
     [
         ({"standby.group": None}, "standby.group", "required"),
-        ({"standby.group": "a/b"}, "standby.group", "pattern"),
+        ({"standby.group": "a/b"}, "standby.group", "letters, digits"),
+        ({"standby.etcd": []}, "standby.etcd", "1 to 9 members"),
+        ({"standby.etcd": ["https://a:1,https://b:1"]}, "standby.etcd[0]", "one URL"),
         ({"standby.etcd": ["etcd1:2379"]}, "standby.etcd[0]", "such as https://"),
         ({"standby.etcd": ["http://127.0.0.1:port"]}, "standby.etcd[0]", "Port"),
         ({"standby.etcd": ["http://etcd1:2379"]}, "standby.etcd[0]", "needs https"),
@@ -44,4 +46,6 @@ def test_the_lead_fits_inside_a_lease(site_with, changes, expected_s):
     ],
 )
 def test_a_mistake_is_named(site_with, changes, key, words):
-    assert words in mistakes_in(site_with(changes))[key]
+    mistakes = mistakes_in(site_with(changes))
+    assert words in mistakes[key]
+    assert key == "standby.etcd" or "standby.etcd" not in mistakes
