@@ -101,13 +101,15 @@ class Estimator:
     def learned(self) -> LearnedPaths:
         """What is worth keeping across a restart: of every GPU read so far, and unused seeds."""
         state, belief = self.state, self.state.tracks.belief
-        paths = LearnedPaths(
+        columns: tuple[np.ndarray, ...] = (
             state.uuid,
             belief.mean[PARAMETERS],
             belief.covariance[PARAMETERS[:, None], PARAMETERS],
             np.array(astuple(state.tracks.wear.line)),
         )
-        return paths.take((state.uuid != "") & ~np.isnan(belief.time_s)).joined(state.seeds)
+        # Chosen first, since a GPU that was never read may have no numbers.
+        read = (state.uuid != "") & ~np.isnan(belief.time_s)
+        return LearnedPaths(*(values[..., read] for values in columns)).joined(state.seeds)
 
     def seed(self, paths: LearnedPaths) -> None:
         """Start each of these GPUs from what is known of it, when it is first read."""

@@ -72,6 +72,7 @@ def test_a_gpu_never_read_is_unknown_and_does_not_disturb_the_others():
         estimate.steady_headroom_k(500),
     ):
         assert np.isnan(values).tolist() == [False, True]
+    assert estimator.learned().uuid.tolist() == estimator.state.uuid[:1].tolist()
 
 
 @pytest.mark.parametrize("lost", [("temp_c",), ("power_w",), ("temp_c", "power_w")])
