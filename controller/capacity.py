@@ -29,18 +29,22 @@ class Capacity:
     @classmethod
     def of_variants(cls, each: Sequence[Self], variant: Ints) -> Self:
         """Each instance's, for the variant that it serves."""
+        if not variant.any():
+            return each[0]
         column = np.arange(len(variant))
         tables = np.array([(c.batch, c.requests_per_s, c.breaking_batch) for c in each])
-        return cls(each[0].clock, *tables[variant, :, :, column].transpose(1, 2, 0))
+        return cls(each[0].clock, *tables[variant, :, :, column].transpose(1, 2, 0).copy())
 
     def at(self, clock: Floats) -> tuple[Floats, Floats, Floats]:
         """Batch, requests a second and breaking batch. Under the knee, a clock is a duty cycle."""
         place = np.maximum(clock - self.clock[0], 0) / (self.clock[1] - self.clock[0])
         row = np.minimum(place.astype(int), len(self.clock) - 2)
-        column, blend = np.arange(len(clock)), place - row
+        # Places in the flattened tables: `take` is quicker than indexing by row and column.
+        below, blend = row * len(clock) + np.arange(len(clock)), place - row
+        above = below + len(clock)
         duty = np.minimum(clock / self.clock[0], 1) ** 2
         batch, rate, breaking = (
-            duty * ((1 - blend) * table[row, column] + blend * table[row + 1, column])
+            duty * ((1 - blend) * table.take(below) + blend * table.take(above))
             for table in (self.batch, self.requests_per_s, self.breaking_batch)
         )
         return batch, rate, breaking
