@@ -13,7 +13,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.offline import OfflineLoop
-from coldaisle.replay.saving import Knowledge, Saving
+from coldaisle.saving import Knowledge, Saving
 
 
 def run(layout, scenario, seed, hours, active):

@@ -1,10 +1,10 @@
 """The loop with its planner in line, so that a simulation or a replay repeats exactly."""
 
-from coldaisle.calibration.model import Model
-from coldaisle.calibration.use import report_strangers, seed
 from coldaisle.config.layout import Layout
 from coldaisle.controller.plan import Plan
 from coldaisle.controller.planner import Planner
+from coldaisle.learned.model import Model
+from coldaisle.learned.use import report_strangers, seed
 from coldaisle.loop import Decision, Loop
 from coldaisle.models.snapshot import Snapshot
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from coldaisle.calibration.fit import FITTED_SHARE, IDENTIFIED, Estimate, Fit, Gap, Score
-from coldaisle.calibration.model import GpuPath, Model, gpu_entries
-from coldaisle.calibration.use import overlay
 from coldaisle.config.arrays import Bools, Floats, spread
 from coldaisle.config.layout import Layout
 from coldaisle.config.priors import GpuModel
+from coldaisle.learned.model import GpuPath, Model, gpu_entries
+from coldaisle.learned.use import overlay
 from coldaisle.models.estimator import Estimator
 from coldaisle.models.heat_filter import FAST_R, LOG_TAU, PARAMETERS, SINK_R, SOAK_R, HeatFilter
 from coldaisle.models.hindcast import Hindcast

@@ -8,7 +8,6 @@ from typing import Any
 from coldaisle.calibration.benchmark import fit_benchmark, is_benchmark
 from coldaisle.calibration.fit import Fit
 from coldaisle.calibration.heat import Heat
-from coldaisle.calibration.model import EVERY, GpuPath, Model
 from coldaisle.calibration.room import Rooms
 from coldaisle.calibration.sources import Recording, from_journal, from_logs
 from coldaisle.calibration.work import BusyPower, Serving
@@ -16,6 +15,7 @@ from coldaisle.config.errors import InputError
 from coldaisle.config.priors import PoolModel
 from coldaisle.config.site import Site
 from coldaisle.drivers.logs import LogOptions, open_logs
+from coldaisle.learned.model import EVERY, GpuPath, Model
 from coldaisle.replay.run import is_journal_file
 
 Progress = Callable[[float], None]

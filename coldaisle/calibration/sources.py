@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from coldaisle.calibration.model import EVERY
 from coldaisle.config.errors import InputError
 from coldaisle.config.facility import Budget, Building, CoolingUnit, Zone
 from coldaisle.config.layout import Layout
@@ -15,6 +14,7 @@ from coldaisle.config.points import QueryPoint
 from coldaisle.config.site import Site
 from coldaisle.drivers.logs import Description, Logs
 from coldaisle.journal.reader import read_snapshots
+from coldaisle.learned.model import EVERY
 from coldaisle.models.snapshot import Snapshot, SteeringReadings
 from coldaisle.replay.site import Seating, seat
 from coldaisle.replay.steps import blank_snapshot, chunk_snapshots

@@ -59,10 +59,10 @@ def calibrate(
     from rich.progress import Progress
 
     from coldaisle.calibration import run
-    from coldaisle.calibration.model import model_text
     from coldaisle.calibration.text import describe
     from coldaisle.config.load import load_site
     from coldaisle.drivers.logs import ColumnMap, LogOptions
+    from coldaisle.learned.model import model_text
     from coldaisle.logs import configure_logging
     from coldaisle.replay.out import out_file
 

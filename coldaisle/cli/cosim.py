@@ -14,11 +14,11 @@ def cosim(
     model: ModelFile = None,
 ) -> None:
     """Control an outside plant: one JSON line of readings in, one of commands out."""
-    from coldaisle.calibration.model import read_model
-    from coldaisle.calibration.use import overlay
     from coldaisle.config.layout import Layout
     from coldaisle.cosim.lockstep import answers
     from coldaisle.cosim.site import load_cosim_site
+    from coldaisle.learned.model import read_model
+    from coldaisle.learned.use import overlay
     from coldaisle.logs import configure_logging
 
     configure_logging(False)

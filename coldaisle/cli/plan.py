@@ -95,11 +95,11 @@ def plan(
         raise InputError(f"--duration: {duration!r} is not a time such as 3600, 90m, 4h or 2d")
     start_s = now_s if start is None else _start_s(start, now_s)
 
-    from coldaisle.calibration.model import read_model
-    from coldaisle.calibration.use import overlay
     from coldaisle.config.layout import Layout
     from coldaisle.config.load import load_site
     from coldaisle.controller.jobs import check_job
+    from coldaisle.learned.model import read_model
+    from coldaisle.learned.use import overlay
     from coldaisle.logs import configure_logging
     from coldaisle.models.commands import Job
     from coldaisle.offline import OfflineLoop

@@ -61,10 +61,10 @@ def replay(
     from rich.console import Console
     from rich.progress import Progress
 
-    from coldaisle.calibration.model import read_model
     from coldaisle.config.load import load_site
     from coldaisle.drivers.logs import ColumnMap, LogOptions
     from coldaisle.economics.quote import Prices
+    from coldaisle.learned.model import read_model
     from coldaisle.logs import configure_logging
     from coldaisle.replay import run
     from coldaisle.replay.out import out_file

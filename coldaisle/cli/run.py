@@ -50,8 +50,8 @@ def run(
 
     import asyncio
 
-    from coldaisle.calibration.model import read_model
     from coldaisle.daemon.service import run_gateway
+    from coldaisle.learned.model import read_model
     from coldaisle.logs import configure_logging
     from coldaisle.web.app import Listen, listen_tls
 

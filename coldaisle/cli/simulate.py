@@ -42,11 +42,11 @@ def simulate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Compare controllers in closed loop on a simulated hall."""
-    from coldaisle.calibration.model import read_model
-    from coldaisle.calibration.use import overlay
     from coldaisle.config.layout import Layout
     from coldaisle.config.load import load_site
     from coldaisle.drivers.sim.reference import reference_site
+    from coldaisle.learned.model import read_model
+    from coldaisle.learned.use import overlay
     from coldaisle.levers import missing_levers
     from coldaisle.logs import configure_logging
     from coldaisle.replay.out import out_file

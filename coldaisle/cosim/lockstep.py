@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import BinaryIO
 
-from coldaisle.calibration.model import Model
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.cosim.bridge import Bridge
 from coldaisle.cosim.lines import MAX_LINE_BYTES, parse_line
+from coldaisle.learned.model import Model
 from coldaisle.models.commands import Orders
 from coldaisle.offline import OfflineLoop
 

@@ -6,8 +6,6 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from coldaisle.calibration.memory import SAVE_PERIOD_S, Memory
-from coldaisle.calibration.model import Model
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.config.site import Site
@@ -21,6 +19,8 @@ from coldaisle.daemon.state import State
 from coldaisle.daemon.succession import inherit
 from coldaisle.drivers.base import Clock
 from coldaisle.journal.writer import Journal
+from coldaisle.learned.memory import SAVE_PERIOD_S, Memory
+from coldaisle.learned.model import Model
 from coldaisle.levers import missing_levers
 from coldaisle.loop import Loop
 from coldaisle.models.commands import Event

@@ -8,7 +8,6 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from pathlib import Path
 
-from coldaisle.calibration.model import Model
 from coldaisle.config.errors import RunError
 from coldaisle.config.load import load_site
 from coldaisle.config.site import Site
@@ -20,6 +19,7 @@ from coldaisle.daemon.hand_back import not_handed_back
 from coldaisle.daemon.replica import detach
 from coldaisle.daemon.standby import Standby
 from coldaisle.daemon.state import State
+from coldaisle.learned.model import Model
 from coldaisle.logs import describe
 from coldaisle.notify import notify
 from coldaisle.web.app import Extension, Listen, serve

@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from coldaisle.calibration.model import Model
-from coldaisle.calibration.use import overlay
 from coldaisle.config.compute import ServerGroup
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
@@ -16,6 +14,8 @@ from coldaisle.daemon.equipment import Equipment
 from coldaisle.daemon.pods import PodWatch
 from coldaisle.daemon.succession import with_adopted
 from coldaisle.drivers.base import Clock
+from coldaisle.learned.model import Model
+from coldaisle.learned.use import overlay
 from coldaisle.loop import Loop
 from coldaisle.models.commands import Event
 from coldaisle.notify import notify

@@ -11,7 +11,7 @@ from coldaisle.controller.pace import Pace
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.demand import Tally
 from coldaisle.models.latency import Pacing
-from coldaisle.replay.saving.gpus import serving_gpu_w
+from coldaisle.saving.gpus import serving_gpu_w
 
 _CLOCKS = 25
 # As shares of what an instance could carry at top clock, with no objective.

@@ -8,7 +8,7 @@ import structlog
 from coldaisle.config.layout import Layout
 from coldaisle.economics.meter import Meter
 from coldaisle.loop import Decision, Loop
-from coldaisle.replay.saving import Knowledge, Saving, priced
+from coldaisle.saving import Knowledge, Saving, priced
 
 _SAVING_PERIOD_S = 10.0
 # Past this many control periods the gateway was stalled, and nothing is known of the gap.

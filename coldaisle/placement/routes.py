@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 from aiohttp import web
 
-from coldaisle.calibration.model import replace_text
 from coldaisle.config.errors import InputError, RunError
 from coldaisle.controller.placement.history import History
 from coldaisle.controller.placement.work import MAX_NAME, Work
 from coldaisle.drivers.faults import Faults
+from coldaisle.learned.model import replace_text
 from coldaisle.logs import describe
 from coldaisle.placement import tenants
 from coldaisle.placement.kubernetes import Call, read_call

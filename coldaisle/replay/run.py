@@ -3,23 +3,22 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
-from coldaisle.calibration.model import Model
-from coldaisle.calibration.use import overlay, without_other_cards
+from coldaisle.config.arrays import Floats
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.config.site import Site
-from coldaisle.drivers.logs import Description, LogOptions, open_logs
+from coldaisle.drivers.logs import Description, LogOptions, Logs, open_logs
 from coldaisle.journal.store import is_journal
+from coldaisle.learned.model import Model
+from coldaisle.learned.use import overlay, without_other_cards
 from coldaisle.replay.out import write_series, write_steps
-from coldaisle.replay.saving import Saving
 from coldaisle.replay.site import seat
-from coldaisle.replay.steps import Step, batches, journal_steps, log_steps
+from coldaisle.replay.steps import Batch, Step, batches, journal_steps, log_steps
 from coldaisle.replay.summary import Summary
-
-if TYPE_CHECKING:
-    from coldaisle.report.recorder import Recorder
+from coldaisle.saving import Saving
+from coldaisle.saving.window import Powers
 
 Progress = Callable[[str, float | None], None]
 """Told the stage, and the share of it that is done where that is known."""
@@ -28,13 +27,25 @@ _OPEN_LOOP = "a log cannot answer a command, so each decision starts from what r
 _NO_ROLES = "with no GPU log, and no --map onto the points of a --config file, nothing was decided"
 
 
+class Recorder(Protocol):
+    """Keeps what a report will plot."""
+
+    def add_facility(self, logs: Logs) -> None: ...
+
+    def add_window(self, clock_s: Floats, powers: Powers) -> None: ...
+
+    def note(self, step: Step) -> None: ...
+
+    def add(self, batch: Batch) -> None: ...
+
+
 def replay(
     paths: Sequence[Path],
     options: LogOptions,
     site: Site | None,
     out: BinaryIO | None,
     progress: Progress,
-    recorder: "Recorder | None" = None,
+    recorder: Recorder | None = None,
     model: Model | None = None,
 ) -> dict[str, Any]:
     """The summary, as plain data. Raises InputError."""
@@ -88,7 +99,7 @@ def _require_heat_and_power(log: Description) -> None:
 def _consume(
     steps: Iterable[Step],
     out: BinaryIO | None,
-    recorder: "Recorder | None",
+    recorder: Recorder | None,
     reached: Callable[[float], None],
 ) -> Summary:
     summary, saving = Summary(), Saving(recorder.add_window if recorder else None)

@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coldaisle.calibration.model import STAND_IN, Model
 from coldaisle.config.arrays import Codes, Floats
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.logs import Chunk, Description, Gpu, Logs
 from coldaisle.journal.replay import replay_journal
+from coldaisle.learned.model import STAND_IN, Model
 from coldaisle.loop import Decision, Loop
 from coldaisle.models.commands import WHY_TEXT, Why
 from coldaisle.models.hindcast import Hindcast
 from coldaisle.models.snapshot import GpuReadings, Quality, SensorReadings, Snapshot
 from coldaisle.offline import OfflineLoop
-from coldaisle.replay.saving.knowledge import Knowledge, RecordedKnowledge
 from coldaisle.replay.site import Seating
 from coldaisle.safety.verdict import Verdict
+from coldaisle.saving.knowledge import Knowledge, RecordedKnowledge
 
 _BATCH_ROWS, _BATCH_STEPS = 65_536, 512
 _THROTTLE_CHECK_S = 10

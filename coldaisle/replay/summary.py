@@ -12,8 +12,8 @@ from coldaisle.config.layout import Layout
 from coldaisle.drivers.logs import Description
 from coldaisle.economics.meter import Meter
 from coldaisle.levers import missing_levers
-from coldaisle.replay.saving import priced
 from coldaisle.replay.steps import Batch, reason_text
+from coldaisle.saving import priced
 
 _MOST_EVENTS = 200
 _METERED_IN_FULL_S = 3600

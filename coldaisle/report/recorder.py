@@ -11,12 +11,12 @@ from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.drivers.logs import Logs, Series
 from coldaisle.models.commands import STEER_WHY_TEXT, SteerWhy
-from coldaisle.replay.saving.window import Powers
 from coldaisle.replay.steps import Batch, Step
 from coldaisle.report.foresight import Foresight, Record
 from coldaisle.report.page import Line
 from coldaisle.report.trace import Trace, average, highest, lowest
 from coldaisle.safety.verdict import Verdict
+from coldaisle.saving.window import Powers
 
 _MAP_ROWS, _MAP_BUCKETS = 32, 300
 COOLING = ("setpoint", "fan", "coolant", "pump")

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from coldaisle.calibration.use import report_strangers, seed
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.hall import Hall, Totals
+from coldaisle.learned.use import report_strangers, seed
 from coldaisle.loop import Decision
 from coldaisle.simulation.contender import Contender
 from coldaisle.simulation.controllers import CONTROLLERS, Coldaisle

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from coldaisle.calibration.model import Model
 from coldaisle.config.site import Site
 from coldaisle.drivers.sim.variation import REFERENCE, Variation
+from coldaisle.learned.model import Model
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from coldaisle.calibration.model import read_model
 from coldaisle.calibration.rows import MAX_VALUES, Rows
 from coldaisle.config.errors import InputError
+from coldaisle.learned.model import read_model
 from tests.support.exporter import Exporter
 from tests.support.needs import need_data
 from tests.support.processes import Gateway, invoke

@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
-from coldaisle.calibration.memory import Memory
-from coldaisle.calibration.model import MAX_BYTES, Model, model_text, read_model
-from coldaisle.calibration.use import overlay
 from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import reference_site
+from coldaisle.learned.memory import Memory
+from coldaisle.learned.model import MAX_BYTES, Model, model_text, read_model
+from coldaisle.learned.use import overlay
 from coldaisle.loop import Loop
 from coldaisle.offline import OfflineLoop
 from tests.support.disk import files_limited_to

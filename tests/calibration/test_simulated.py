@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 
 from coldaisle.calibration.run import Request, calibrate
-from coldaisle.calibration.use import overlay
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import reference_site
@@ -13,6 +12,7 @@ from coldaisle.drivers.sim.true_site import true_site
 from coldaisle.journal.replay import replay_journal
 from coldaisle.journal.store import journal_path
 from coldaisle.journal.writer import Journal
+from coldaisle.learned.use import overlay
 from coldaisle.offline import OfflineLoop
 
 GPUS = 8

@@ -6,8 +6,8 @@ from unittest.mock import patch
 
 import pytest
 
-from coldaisle.calibration.model import Model, model_text
 from coldaisle.config.errors import InputError, RunError
+from coldaisle.learned.model import Model, model_text
 from tests.support.processes import invoke
 from tests.support.site_files import EXAMPLES, edited
 

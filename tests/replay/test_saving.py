@@ -7,7 +7,7 @@ from coldaisle.config.priors import GpuModel
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.offline import OfflineLoop
-from coldaisle.replay.saving import Knowledge, Saving
+from coldaisle.saving import Knowledge, Saving
 from tests.support.closed_loop import changed
 from tests.support.logs import heating, table, write
 from tests.support.processes import invoke

@@ -12,8 +12,8 @@ from coldaisle.models.room import RATED_OUTSIDE_C, RATED_SUPPLY_C, Room
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.models.zone_air import ZoneAir, running_room
 from coldaisle.models.zone_meters import ZoneMeters
-from coldaisle.replay.saving.draws import normal
-from coldaisle.replay.saving.gpus import sum_by
+from coldaisle.saving.draws import normal
+from coldaisle.saving.gpus import sum_by
 
 # For GPUs in no zone. The learner starts from the same doubt.
 _LOG_COP_SD = 0.5

@@ -10,7 +10,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.latency import Mix, Objective, Pacing
 from coldaisle.models.power import PowerCurve, work_share
-from coldaisle.replay.saving.draws import DRAWS, normal
+from coldaisle.saving.draws import DRAWS, normal
 
 # Feedback from missed objectives moves the controller's caution, and shadow mode has none.
 _LOG_CAUTION_SD = 0.4

@@ -4,7 +4,7 @@ Readings are averaged over windows. The controller's own models then carry each 
 power to the other case, once for each of many draws of the models' parameters.
 """
 
-from coldaisle.replay.saving.knowledge import Knowledge
-from coldaisle.replay.saving.ledger import Saving, priced
+from coldaisle.saving.knowledge import Knowledge
+from coldaisle.saving.ledger import Saving, priced
 
 __all__ = ["Knowledge", "Saving", "priced"]

@@ -14,10 +14,10 @@ from coldaisle.models.demand import Tally
 from coldaisle.models.learning.adapter import Adapter
 from coldaisle.models.snapshot import Holder, Snapshot
 from coldaisle.models.zone_air import ZoneAirTracker
-from coldaisle.replay.saving.draws import DRAWS, draw_beliefs, normal, uniform
-from coldaisle.replay.saving.gpus import Traffic, Usage, reclocked_w, sum_by
-from coldaisle.replay.saving.hall import Hall, Settings
-from coldaisle.replay.saving.knowledge import Knowledge
+from coldaisle.saving.draws import DRAWS, draw_beliefs, normal, uniform
+from coldaisle.saving.gpus import Traffic, Usage, reclocked_w, sum_by
+from coldaisle.saving.hall import Hall, Settings
+from coldaisle.saving.knowledge import Knowledge
 
 _REDRAW_S = 900.0
 # For what steady-state models leave out: bursts, ramps and chassis fans. Of the GPUs' saving.

@@ -9,9 +9,9 @@ from coldaisle.config.arrays import Floats
 from coldaisle.config.layout import Layout
 from coldaisle.loop import Decision
 from coldaisle.models.cost import J_PER_KWH
-from coldaisle.replay.saving.draws import DRAWS
-from coldaisle.replay.saving.knowledge import Knowledge
-from coldaisle.replay.saving.window import WHAT_IFS, Powers, Window
+from coldaisle.saving.draws import DRAWS
+from coldaisle.saving.knowledge import Knowledge
+from coldaisle.saving.window import WHAT_IFS, Powers, Window
 
 _QUANTILES = {"low": 0.05, "estimate": 0.5, "high": 0.95}
 # Serving power is far from linear in load, so its windows are short. So are the first ones.

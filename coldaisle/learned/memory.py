@@ -8,9 +8,9 @@ from pathlib import Path
 
 import structlog
 
-from coldaisle.calibration.model import Model, gpu_entries, model_text, read_model, replace_model
-from coldaisle.calibration.use import report_strangers, seed
 from coldaisle.config.errors import InputError
+from coldaisle.learned.model import Model, gpu_entries, model_text, read_model, replace_model
+from coldaisle.learned.use import report_strangers, seed
 from coldaisle.loop import Loop
 from coldaisle.models.learned import LearnedPaths
 from coldaisle.models.learning.adapter import Adapter

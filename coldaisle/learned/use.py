@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from coldaisle.calibration.model import EVERY, STAND_IN, Model
 from coldaisle.config.site import Site
+from coldaisle.learned.model import EVERY, STAND_IN, Model
 
 if TYPE_CHECKING:
     from coldaisle.loop import Loop
