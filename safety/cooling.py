@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Codes, Floats
+from coldaisle.config.arrays import Bools, Codes, Floats, missing
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Actuator, Role
 from coldaisle.models.snapshot import Holder
@@ -83,9 +83,9 @@ class _Case:
     holder: int
     allowance: float
     writes_left: bool
+    attended: bool
     stance: Stance = Stance.FREE
     permitted: bool = True
-    attended: bool = False
     peer_limit: float = math.inf
     dew_floor: float = -math.inf
 
@@ -114,6 +114,26 @@ class _Lever:
         windows = (slew * 3600, 3600), (_QUARTER_HOUR_K, 900)
         steady = min(max(limit - self.burst, limit / 2) / span_s for limit, span_s in windows)
         self.refill_per_s = steady if self.is_setpoint else slew
+
+    def is_at_rest(self, points: Points, i: int, calm: dict[int, float]) -> bool:
+        """Whether, with nothing proposed, no rule below could move it or hand it back.
+
+        It is in working order, inside its bounds, and a whole step over the dew point's floor in
+        each of its zones. `calm` has that floor for every zone that makes no other demand.
+        """
+        risk = self.sign * points.setting[i]
+        furthest = self._high if points.sensor[self.armed] == 1 else self._unattended
+        working = self.actuator.enabled and points.holder[i] not in _HOLDER_VERDICT
+        if not (working and self._low <= risk <= furthest):
+            return False
+        for zone in self.actuator.zones:
+            if zone not in calm:
+                return False
+            if self.is_setpoint and not risk - self._step >= calm[zone]:
+                return False
+            if points.sensor[self.supply] < calm[zone]:
+                return False
+        return True
 
     def decide(self, case: _Case, wanted: float, hand_back: bool) -> tuple[float, bool, Verdict]:
         """The risk to write (NaN for none), whether to hand back instead, and why."""
@@ -243,15 +263,14 @@ class _CoolantSetpoint(_Lever):
 
 class Cooling:
     def __init__(self, layout: Layout, wiring: Wiring) -> None:
-        self._coolant = {
-            i: _CoolantSetpoint(layout, wiring, actuator)
-            for i, actuator in enumerate(layout.actuators)
-            if actuator.lever == "setpoint" and layout.zone_is_liquid[actuator.zones[0]]
-        }
         self._levers = [
-            self._coolant.get(i) or _Lever(layout, wiring, actuator)
-            for i, actuator in enumerate(layout.actuators)
+            _CoolantSetpoint(layout, wiring, actuator)
+            if actuator.lever == "setpoint" and layout.zone_is_liquid[actuator.zones[0]]
+            else _Lever(layout, wiring, actuator)
+            for actuator in layout.actuators
         ]
+        self._setpoints = [(i, lever) for i, lever in enumerate(self._levers) if lever.is_setpoint]
+        self._unit = np.array([actuator.unit for actuator in layout.actuators], np.int64)
         self._unit_count = len(layout.units)
 
     def start(self) -> CoolingState:
@@ -267,41 +286,52 @@ class Cooling:
         wanted: Floats,
         hand_back: bool,
     ) -> tuple[CoolingState, CoolingWrites]:
-        cases = [self._case(i, state, points, dt_s, zones) for i in range(len(self._levers))]
-        self._keep_peers_together(cases, points)
-        setting, release, verdicts, retreats = [], [], [], []
-        heartbeat = [False] * self._unit_count
-        starved = self._starved(state.retreats)
-        for lever, case, value, retreat in zip(
-            self._levers, cases, wanted.tolist(), state.retreats, strict=True
-        ):
-            case.attended &= lever.actuator.unit not in starved
-            risk, let_go, verdict = lever.decide(case, lever.sign * value, hand_back)
-            setting.append(lever.sign * risk)
-            release.append(let_go)
-            verdicts.append(verdict)
-            retreats.append(lever.follow(retreat, case, risk, dt_s))
-            heartbeat[lever.actuator.unit] |= not let_go
-        after = CoolingState(
-            tuple(c.risk for c in cases), tuple(c.allowance for c in cases), tuple(retreats)
-        )
+        risks, allowances = self._read_back(state, points, dt_s)
+        peer_limits, starved = self._peer_limits(risks, points), self._starved(state.retreats)
+        calm = {
+            index: zone.dew_floor_c
+            for index, zone in enumerate(zones)
+            if zone.cooling is Stance.FREE and zone.permitted and zone.watched
+            if index not in peer_limits and not hand_back
+        }
+        # These are the answers for an actuator at rest, as most are at most steps.
+        count = len(self._levers)
+        setting, verdicts = missing(count), np.full(count, Verdict.NOT_PROPOSED.value, np.uint8)
+        release, tripped = np.zeros(count, bool), np.zeros(count, bool)
+        retreats, wet = [_NO_RETREAT] * count, []
+        for i, (lever, value) in enumerate(zip(self._levers, wanted.tolist(), strict=True)):
+            fed = lever.actuator.unit not in starved
+            if fed and math.isnan(value) and lever.is_at_rest(points, i, calm):
+                continue
+            case = self._case(i, risks[i], allowances[i], points, zones, peer_limits)
+            case.attended &= fed
+            risk, release[i], verdicts[i] = lever.decide(case, lever.sign * value, hand_back)
+            setting[i], tripped[i] = lever.sign * risk, case.stance is Stance.TRIP
+            retreats[i] = lever.follow(state.retreats[i], case, risk, dt_s)
+            if isinstance(lever, _CoolantSetpoint) and lever.is_under(case.dew_floor, case, risk):
+                wet.append(i)
+
+        after = CoolingState(tuple(risks), tuple(allowances), tuple(retreats))
+        heartbeat = np.zeros(self._unit_count, bool)
+        heartbeat[self._unit[~release]] = True
         for unit in self._starved(after.retreats):
             heartbeat[unit] = False
-        return (
-            after,
-            CoolingWrites(
-                np.array(setting, float),
-                np.array(release, bool),
-                np.array(verdicts, np.uint8),
-                np.array(heartbeat, bool),
-                np.array([case.stance is Stance.TRIP for case in cases], bool),
-                tuple(
-                    i
-                    for i, lever in self._coolant.items()
-                    if lever.is_under(cases[i].dew_floor, cases[i], setting[i])
-                ),
-            ),
-        )
+        return after, CoolingWrites(setting, release, verdicts, heartbeat, tripped, tuple(wet))
+
+    def _read_back(
+        self, state: CoolingState, points: Points, dt_s: float
+    ) -> tuple[list[float], list[float]]:
+        """Each actuator's risk, and its allowance once any rise since the last step is paid for."""
+        risks, allowances = [], []
+        for lever, setting, before, allowance in zip(
+            self._levers, points.setting, state.risk, state.allowance, strict=True
+        ):
+            risk = before if math.isnan(setting) else lever.sign * setting
+            if allowance != lever.burst:
+                allowance = min(lever.burst, allowance + lever.refill_per_s * dt_s)
+            risks.append(risk)
+            allowances.append(allowance - (risk - before) if risk > before else allowance)
+        return risks, allowances
 
     def _starved(self, retreats: tuple[Retreat, ...]) -> set[int]:
         """The units that only their own watchdog can still bring to safety."""
@@ -311,17 +341,20 @@ class Cooling:
         return {lever.actuator.unit for lever, retreat in pairs if retreat.has_failed}
 
     def _case(
-        self, i: int, state: CoolingState, points: Points, dt_s: float, zones: list[ZoneStatus]
+        self,
+        i: int,
+        risk: float,
+        allowance: float,
+        points: Points,
+        zones: list[ZoneStatus],
+        peer_limits: dict[int, float],
     ) -> _Case:
-        lever, before = self._levers[i], state.risk[i]
-        risk = lever.sign * points.setting[i]
-        readable = not math.isnan(risk)
-        allowance = min(lever.burst, state.allowance[i] + lever.refill_per_s * dt_s)
+        lever = self._levers[i]
         case = _Case(
-            risk if readable else before,
-            readable,
+            risk,
+            not math.isnan(points.setting[i]),
             points.holder[i],
-            allowance - (risk - before if risk > before else 0.0),
+            allowance,
             points.writes_last_day[i] < lever.actuator.writes_per_day,
             attended=points.sensor[lever.armed] == 1,
         )
@@ -331,22 +364,24 @@ class Cooling:
             case.permitted &= zone.permitted
             case.attended &= zone.watched
             if lever.is_setpoint:
+                case.peer_limit = min(case.peer_limit, peer_limits.get(index, math.inf))
                 case.dew_floor = max(
                     case.dew_floor, lever.dew_floor(case, zone.dew_floor_c, points)
                 )
         return case
 
-    def _keep_peers_together(self, cases: list[_Case], points: Points) -> None:
-        """A unit stuck at a cold setpoint would take the whole load from warmer neighbours."""
+    def _peer_limits(self, risks: list[float], points: Points) -> dict[int, float]:
+        """By zone. A unit stuck at a cold setpoint would take the whole load from warmer ones."""
         limits: dict[int, float] = {}
-        setpoints = [(v, c) for v, c in zip(self._levers, cases, strict=True) if v.is_setpoint]
-        for lever, case in setpoints:
-            follows = case.readable and case.writes_left and case.holder not in _HOLDER_VERDICT
+        for i, lever in self._setpoints:
+            follows = (
+                not math.isnan(points.setting[i])
+                and points.writes_last_day[i] < lever.actuator.writes_per_day
+                and points.holder[i] not in _HOLDER_VERDICT
+            )
             if follows or points.sensor[lever.running] == 0:
                 continue
-            stuck_c = lever.actuator.safe if math.isnan(case.risk) else case.risk
+            stuck_c = lever.actuator.safe if math.isnan(risks[i]) else risks[i]
             for zone in lever.actuator.zones:
                 limits[zone] = min(limits.get(zone, math.inf), stuck_c + _PEER_SPREAD_K)
-        if limits:
-            for lever, case in setpoints:
-                case.peer_limit = min(limits.get(zone, math.inf) for zone in lever.actuator.zones)
+        return limits
