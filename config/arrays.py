@@ -25,14 +25,17 @@ def group_sum(values: Floats | Bools, group: Ints, count: int) -> Floats:
 
 
 def group_max(values: Floats, group: Ints, count: int) -> Floats:
-    result = missing(count + 1)
-    np.fmax.at(result, group, values)
-    return result[:-1]
+    return _reduced(np.fmax, values, group, count)
 
 
 def group_min(values: Floats, group: Ints, count: int) -> Floats:
+    return _reduced(np.fmin, values, group, count)
+
+
+def _reduced(choose: np.ufunc, values: Floats, group: Ints, count: int) -> Floats:
     result = missing(count + 1)
-    np.fmin.at(result, group, values)
+    # An array from a kernel or a pickle has its own copy of the dtype, which slows `at` tenfold.
+    choose.at(result, group, np.asarray(values, np.float64))
     return result[:-1]
 
 

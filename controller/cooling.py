@@ -51,6 +51,9 @@ class CoolingMoves:
         self._zone = np.array([a.zones[0] for a in actuators], np.int64)
         self._unit = np.array([a.unit for a in actuators], np.int64)
         self._enabled = np.array([a.enabled for a in actuators], bool)
+        # Where each one's reason stands, among the flows' and then a plan's for each zone.
+        liquid = layout.zone_is_liquid[self._zone]
+        self._reason = np.where(self._is_fan, liquid, len(_FLOW_REASONS) + self._zone).tolist()
         columns = [
             (a.low, a.high, a.step, a.slew_per_s, a.safe, a.safe_direction, a.unattended)
             for a in actuators
@@ -101,11 +104,8 @@ class CoolingMoves:
         due_s = self.state.moved_s + _GENTLE_REST * stride * self._step / self._slew
         cooler &= ~gentle | (rested & (time_s >= due_s))
         wanted = np.where(gentle, np.maximum(wanted, np.ceil(now - _SLIVER) - stride), wanted)
-        liquid = self._layout.zone_is_liquid.tolist()
-        reasons = tuple(
-            _FLOW_REASONS[liquid[zone]] if fan else plan.zone_reason[zone]
-            for fan, zone in zip(self._is_fan.tolist(), self._zone.tolist(), strict=True)
-        )
+        texts = (*_FLOW_REASONS, *plan.zone_reason)
+        reasons = tuple([texts[index] for index in self._reason])
         return np.where(warmer | cooler, self._setting(wanted), np.nan), reasons
 
     def last_settings(self, plan: Plan) -> Floats:

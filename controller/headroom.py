@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Codes, Floats, fill, group_min, spread
-from coldaisle.config.envelope import envelope_of
+from coldaisle.config.arrays import Bools, Codes, Floats, fill, group_min
 from coldaisle.config.layout import Layout
 from coldaisle.models.commands import SteerWhy
 from coldaisle.models.power import PowerCurve
@@ -41,7 +40,8 @@ class Supply:
     """The clock that the cooling can bear. NaN where it is not short."""
     held_clock: Floats
     """A ceiling that stays under the clock asked for, as in a trip. NaN for none."""
-    inlet_c: Floats
+    inlet_excess: Floats
+    """Its zone's hottest inlet: 0 at the aim, and 1 at the trip."""
     cooled_share: Floats
     """How much of its zone's heat the cooling is said to remove. Infinite if nobody says."""
 
@@ -70,11 +70,7 @@ def headroom(
     cooled = least(supply.cooled_clock)
     why = np.where(by_heat < by_power, SteerWhy.THERMAL.value, SteerWhy.POWER.value)
 
-    envelopes = [envelope_of(zone) for zone in layout.site.zones.values()]
-    zone = layout.gpu_zone[first]
-    aim_c = spread(np.array([envelope.inlet_max_c for envelope in envelopes]), zone)
-    trip_c = spread(np.array([envelope.inlet_trip_c for envelope in envelopes]), zone)
-    over = fill((supply.inlet_c[first] - aim_c) / (trip_c - aim_c), 0.0)
+    over = fill(supply.inlet_excess[first], 0.0)
     return Headroom(
         clock=np.fmin(clock, np.fmin(cooled, least(supply.held_clock))),
         why=np.where(cooled < clock[0], SteerWhy.AIRFLOW.value, why).astype(np.uint8),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats, fill, group_mean, missing, spread
+from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
 from coldaisle.controller.allocator import WORKING_DRAW, Allocation, Allocator, Allowance, Wish
 from coldaisle.controller.cooling import PLANS_MISSED, CoolingMoves, CoolingState
@@ -86,6 +87,9 @@ class Controller:
         self._no_lever = ~(layout.gpu_cap_enabled | layout.gpu_clock_enabled)
         self._steered = bool((layout.instance_route_enabled | layout.instance_batch_enabled).any())
         self._review_period_s = min(_REVIEW_PERIOD_S, layout.site.control.plan_period_s / 2)
+        envelopes = [envelope_of(zone) for zone in layout.site.zones.values()]
+        self._aim_c = np.array([envelope.inlet_max_c for envelope in envelopes])
+        self._trip_c = np.array([envelope.inlet_trip_c for envelope in envelopes])
         count, never = len(layout.actuators), -np.inf
         unrationed = np.ones(len(layout.instances))
         self._agenda = Agenda(
@@ -262,12 +266,13 @@ class Controller:
         cooled = self._cooled_clock(snapshot.time_s)
         ceiling = snapshot.gpus.ceiling_mhz / layout.gpu_max_mhz
         asked = spread(self._serving.state.pace.clock, layout.gpu_instance)
+        excess = (hottest_inlet_c(layout, snapshot) - self._aim_c) / (self._trip_c - self._aim_c)
         supply = Supply(
             self._allocator.attainable_w(allowance),
             cut,
             missing(layout.gpu_count) if cooled is None else cooled,
             np.where(ceiling < asked - _HELD_CLOCK, ceiling, np.nan),
-            spread(hottest_inlet_c(layout, snapshot), layout.gpu_zone),
+            spread(excess, layout.gpu_zone),
             spread(bounds.cooling_w / np.fmax(self._air.state.heat_w, 1), layout.gpu_zone, np.inf),
         )
         room = headroom(layout, beliefs.curve, thermal, supply, variants.power)

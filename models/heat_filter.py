@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coldaisle.config.arrays import Bools, Floats
-from coldaisle.config.compiled import Rows, Shape, inlined, kernel
+from coldaisle.config.compiled import Matrices, Rows, Shape, inlined, kernel
 from coldaisle.config.layout import Layout
 from coldaisle.models import thermal
 
@@ -115,8 +115,8 @@ class HeatFilter:
         bounds = self._prior_variance, self._lowest, self._highest
         gpus = self.max_w, self.soak_tau_s, self._fast_k_per_w
         new = np.empty(len(dt), _STATE)
-        new["mean"], new["covariance"] = old.mean.T, old.covariance.transpose(2, 0, 1)
-        rest = _step(new, *before, fresh, dt, temp_c, power_w, air_k, *gpus, *bounds)
+        news = fresh, dt, temp_c, power_w, air_k
+        rest = _step(new, old.mean, old.covariance, *before, *news, *gpus, *bounds)
         return Belief(old.time_s + dt, new["mean"].T, new["covariance"].transpose(1, 2, 0), *rest)
 
 
@@ -193,6 +193,8 @@ def _correct_sink(x: Floats, cov: Floats, cross: Floats, error_k: float, weight:
 @kernel
 def _step(
     states: _States,
+    old_mean: Rows,
+    old_covariance: Matrices,
     old_power_w: Floats,
     old_soak_w: Floats,
     old_jitter_w2: Floats,
@@ -210,10 +212,15 @@ def _step(
     lowest: Rows,
     highest: Rows,
 ) -> Floats:
-    """Moves `states` on in place, and gives the rest of the new belief."""
+    """Fills `states` with the new means and covariances, and gives the rest of the belief."""
     rest = np.empty((6, len(states)))
     for n in range(len(states)):
         x, cov, cross = states[n].mean, states[n].covariance, states[n].cross
+        # Copied one GPU at a time, the numbers are still in the processor's cache when needed.
+        for i in range(SIZE):
+            x[i] = old_mean[i, n]
+            for j in range(SIZE):
+                cov[i, j] = old_covariance[i, j, n]
         dt, drift = dts[n], _PARAMETER_DRIFT_PER_S * min(dts[n], _LONGEST_DRIFT_S)
         x[AIR] += air_k[n]
         last_w = power = old_power_w[n]

@@ -63,7 +63,8 @@ class Parameters:
         # Doubt grows with time, and fast while the errors are too large, but not past the prior's.
         room = np.maximum(self._prior_variance - np.einsum("nii->ni", state.covariance), 0)
         growth = self._drift_per_s * span_s + 0.2 * room * (state.misfit > _POOR_MISFIT)[:, None]
-        covariance = state.covariance + np.minimum(growth, room)[:, None] * np.eye(room.shape[1])
+        covariance = state.covariance.copy()
+        np.einsum("nii->ni", covariance)[:] += np.minimum(growth, room)
 
         along = np.einsum("nij,nj->ni", covariance, gradient)
         variance = (along * gradient).sum(axis=1) + np.where(seen, noise_sd, 1) ** 2
@@ -74,7 +75,7 @@ class Parameters:
         square += seen * (np.minimum(size, _MAX_MISFIT_SD) ** 2 - square) / _MISFIT_MEMORY
         self.state = ParameterState(
             np.clip(state.mean + gain * error[:, None], self._low, self._high),
-            covariance - gain[:, :, None] * along[:, None, :],
+            covariance - np.einsum("ni,nj->nij", gain, along),
             np.sqrt(square),
         )
 
