@@ -216,6 +216,21 @@ tests:
               description: "It spends its violation budget over four times too fast."
   - interval: 1m
     input_series:
+      - {series: 'coldaisle_pool_latency_seconds{job="coldaisle",instance="ok",pool="chat",objective="ttft"}', values: 1.9+0x17}
+      - {series: 'coldaisle_pool_latency_seconds{job="coldaisle",instance="gw",pool="chat",objective="ttft"}', values: 2.1+0x17}
+      - {series: 'coldaisle_pool_objective_seconds{job="coldaisle",instance="ok",pool="chat",objective="ttft"}', values: 2+0x17}
+      - {series: 'coldaisle_pool_objective_seconds{job="coldaisle",instance="gw",pool="chat",objective="ttft"}', values: 2+0x17}
+    alert_rule_test:
+      - {alertname: ColdaisleFirstTokensLate, eval_time: 14m}
+      - alertname: ColdaisleFirstTokensLate
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, pool: chat, objective: ttft, severity: warning}
+            exp_annotations:
+              summary: "Pool chat misses its time to first token"
+              description: "Even the mean is over the objective, so requests may be queueing."
+  - interval: 1m
+    input_series:
       - {series: 'coldaisle_plan_failing{job="coldaisle",instance="ok"}', values: 0+0x7}
       - {series: 'coldaisle_plan_failing{job="coldaisle",instance="gw"}', values: 1+0x7}
     alert_rule_test:

@@ -105,6 +105,13 @@ groups:
         annotations:
           summary: "Pool {{ $labels.pool }} misses its time per token"
           description: "It spends its violation budget over four times too fast."
+      - alert: ColdaisleFirstTokensLate
+        expr: coldaisle_pool_latency_seconds{objective="ttft"} > coldaisle_pool_objective_seconds
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} misses its time to first token"
+          description: "Even the mean is over the objective, so requests may be queueing."
       - alert: ColdaislePlannerFailing
         expr: coldaisle_plan_failing == 1
         for: 5m

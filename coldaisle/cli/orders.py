@@ -24,7 +24,7 @@ def give(folder: Path, order: str, why: str, **fields: object) -> Answer | None:
     """None if no gateway runs."""
     from coldaisle.web.client import ask
 
-    return ask(folder, "POST", order, {"who": _who(), "why": why, **fields})
+    return ask(folder, "POST", order, {"who": _who(), "why": _valid(why), **fields})
 
 
 def standing(folder: Path) -> Answer:
@@ -51,7 +51,7 @@ def leave(
     from coldaisle.daemon.stopped import amend
     from coldaisle.web.standing import Author
 
-    author = Author(_who(), "state_dir, with no gateway running", why)
+    author = Author(_who(), "state_dir, with no gateway running", _valid(why))
     problems = amend(folder, lambda kept: change(kept, author), author.event(*entry))
     return {"problems": problems, **on_disk(folder)}
 
@@ -62,8 +62,13 @@ def conclude(answer: Answer, lines: Iterable[str], as_json: bool) -> None:
         raise RunError(as_lines(problems))
 
 
+def _valid(text: str) -> str:
+    """A byte from a terminal in another encoding must not refuse a hold, or spoil its record."""
+    return text.encode(errors="replace").decode()
+
+
 def _who() -> str:
     try:
-        return os.environ.get("SUDO_USER") or getpass.getuser()
+        return _valid(os.environ.get("SUDO_USER") or getpass.getuser())
     except (KeyError, OSError):  # A container's user may have no name.
         return str(os.getuid())

@@ -20,7 +20,13 @@ def status(config: SiteFile = None, state_dir: StateDir = None, as_json: AsJson 
     if view := ask(folder, "GET", "status"):
         print(json.dumps(view) if as_json else status_text(view).rstrip("\n"))
     else:
-        view = on_disk(folder) | {"problems": [f"no gateway is running on {folder}"]}
+        from coldaisle.daemon.stopped import read_held
+
+        problems = [f"no gateway is running on {folder}"]
+        if held := read_held(folder):
+            problems.append(f"{len(held):,} not handed back, such as {held[0]}")
+            problems.append("`coldaisle release` hands them back")
+        view = on_disk(folder) | {"problems": problems}
         conclude(view, ["coldaisle: NOT RUNNING", *standing_lines(view)], as_json)
 
 
@@ -47,4 +53,6 @@ def explain(
 
         configure_logging(as_json)
         view = json.loads(bytes(encode(explain_past(journal_path(folder), subject, at_s))))
+        if at is None:
+            view["stale"] = True
     print(json.dumps(view) if as_json else explanation_text(view))

@@ -20,6 +20,14 @@ def read_standing(folder: Path) -> Standing:
         return state.standing
 
 
+def read_held(folder: Path) -> list[str]:
+    """What the last gateway did not hand back. With a standby, that is left to the leader."""
+    if not has_state(folder):
+        return []
+    with State(folder) as state:
+        return [] if (site := state.site) and site.standby else state.held
+
+
 def amend(folder: Path, change: Callable[[Standing], Standing], event: Event) -> list[str]:
     """Returns any problem that did not stop it."""
     if not has_state(folder):

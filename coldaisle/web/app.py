@@ -107,7 +107,7 @@ async def _on_port(server: web.Server, listen: Listen) -> asyncio.Server:
             ssl_handshake_timeout=replies.REQUEST_S if listen.tls else None,
         )
     except OSError as error:
-        raise RunError(f"--listen: {error.strerror}") from None
+        raise RunError(f"cannot listen on port {listen.port}: {error.strerror}") from None
 
 
 def _remove(path: Path) -> None:

@@ -38,10 +38,17 @@ def ask(
     """`path` is under /api/v1. None if no gateway runs. Raises InputError or RunError."""
     try:
         return asyncio.run(_ask(state_dir, method, path, body, query))
+    except TimeoutError:
+        raise RunError(
+            f"the gateway at {state_dir / SOCKET} is running but does not answer, and may be hung\n"
+            "To hand everything back, stop it and run `coldaisle release`."
+        ) from None
     except (OSError, aiohttp.ClientError) as error:
         if getattr(error, "errno", None) in (errno.ENOENT, errno.ECONNREFUSED):
             return None
         cause = getattr(error, "strerror", None) or type(error).__name__
+        if getattr(error, "errno", None) == errno.EACCES:
+            cause = "only the gateway's user, or root, may ask it"
         raise RunError(f"no answer from the gateway at {state_dir / SOCKET}: {cause}") from None
 
 

@@ -56,6 +56,8 @@ def mount(app: web.Application, board: Board) -> None:
             body = await read_json(request, kind)
             author = Author(body.who or "someone unnamed", proven, body.why)
             problems = await give(_controls(board), body, author)
+            if board.journal_fault:
+                problems.append(f"the journal may not have this order: {board.journal_fault}")
             return reply({"problems": problems, **standing_view(board)})
 
         return handle

@@ -81,7 +81,9 @@ class _Routes:
     async def explain(self, request: web.Request) -> web.Response:
         name, events = _text(request, "subject"), self._board.events
         if "at" not in request.query:
-            return reply(self._built(("explain", name), lambda frame: explain(frame, name, events)))
+            age = {"stale": self._board.is_stale}
+            key = "explain", name, age["stale"]
+            return reply(self._built(key, lambda frame: explain(frame, name, events) | age))
         if self._replaying.locked():
             raise web.HTTPTooManyRequests(text="another past step is being explained: try again")
         async with self._replaying:

@@ -13,12 +13,18 @@ from coldaisle.safety.budget import other_load_w
 from coldaisle.safety.verdict import Verdict
 from coldaisle.web.board import Board
 from coldaisle.web.frame import Frame
+from coldaisle.web.history import OBJECTIVES, History
 from coldaisle.web.moves import gpu_moves
 from coldaisle.web.standing import Standing
 
 View = dict[str, Any]
 READINGS = "gpus", "sensors", "actuators", "serving"
 _NAMES_SHOWN = 5
+_NEAR_TRIP_K = 1.0
+_BUDGETS_SPENT = 4
+"""This and the last are the thresholds of config/alerts.yml."""
+_LEAST_LATE = 10
+"""Fewer late requests than this may be chance."""
 _ALARMS = {
     Alarm.REFUSED: ("critical", "the last write did not read back"),
     Alarm.GUARD: ("critical", "cut by the thermal guard"),
@@ -57,6 +63,7 @@ def status_view(board: Board) -> View:
     concerns = _own_concerns(board, standing)
     if frame:
         concerns += board.once("concerns", _concerns)
+        concerns += board.once("lateness", lambda frame: _lateness(frame, board.history))
     concerns.sort(key=lambda concern: concern["level"])
     condition = concerns[0]["level"] if concerns else "ok"
     return {
@@ -140,6 +147,25 @@ def _own_concerns(board: Board, standing: View) -> list[View]:
     return found
 
 
+def _lateness(frame: Frame, history: History) -> list[View]:
+    pools, found = frame.layout.site.pools, []
+    latency = {objective: history.latency(objective, frame.time_s) for objective in OBJECTIVES}
+    for objective, figures in latency.items():
+        names = []
+        for p, (name, pool) in enumerate(pools.items()):
+            late = figures["late_least"][p]
+            missed = late > _BUDGETS_SPENT * pool.violation_budget
+            # An engine's histogram also counts the long prompts that are excused.
+            if objective == "ttft" and pool.ttft_prefill_multiple:
+                missed = figures["mean_s"][p] > pool.ttft_s
+            if missed and late * figures["count"][p] >= _LEAST_LATE:
+                names.append(f"pools.{name}")
+        if names:
+            what = "first tokens" if objective == "ttft" else "later tokens"
+            found.append(_concern("warning", f"{what} miss the latency objective: {_some(names)}"))
+    return found
+
+
 def _unguarded(frame: Frame) -> list[str]:
     """The budgets that cannot carry their servers flat out."""
     layout = frame.layout
@@ -152,7 +178,12 @@ def _concerns(frame: Frame) -> list[View]:
     layout, decision, alarms = frame.layout, frame.decision, frame.interlock.alarms
     trusted, thermal = ~np.isnan(frame.margin_k), decision.thermal
     zones = [f"zones.{name}" for name in layout.zones]
-    aims_c = [envelope_of(zone).inlet_max_c for zone in layout.site.zones.values()]
+    envelopes = [envelope_of(zone) for zone in layout.site.zones.values()]
+    warm = frame.inlet_c > np.array([envelope.inlet_max_c for envelope in envelopes])
+    trips_c = np.array([envelope.inlet_trip_c for envelope in envelopes])
+    hot = warm & (frame.inlet_c > trips_c - _NEAR_TRIP_K)
+    budgets = [f"budgets.{name}" for name in layout.budgets]
+    unmetered_over = np.isnan(frame.meter_w) & (frame.budget_w > frame.budget_limit_w)
     refused = [not zone.permitted for zone in frame.interlock.zones]
     found = []
 
@@ -164,8 +195,10 @@ def _concerns(frame: Frame) -> list[View]:
 
     add("critical", "in fail-safe", [zone.fail_safe for zone in frame.interlock.zones], zones)
     add("critical", "throttling", thermal.throttling & trusted)
+    add("critical", "the inlet is near or over its trip", hot, zones)
+    add("critical", "over the limit by estimate, with no meter read", unmetered_over, budgets)
     add("warning", "close to throttling", thermal.warning & ~thermal.throttling & trusted)
-    add("warning", "the inlet is over its aim", frame.inlet_c > np.array(aims_c), zones)
+    add("warning", "the inlet is over its aim", warm & ~hot, zones)
     add("warning", "handed back, since the BMS does not permit control", refused, zones)
     add("warning", "cooled worse than before", thermal.degrading)
     add("warning", "held back by a power budget", frame.gpu_verdict == Verdict.BUDGET)
@@ -173,7 +206,7 @@ def _concerns(frame: Frame) -> list[View]:
         (alarms.gpus, None),
         (alarms.sensors, [sensor.key for sensor in layout.sensors]),
         (alarms.actuators, [actuator.key for actuator in layout.actuators]),
-        (alarms.budgets, [f"budgets.{name}" for name in layout.budgets]),
+        (alarms.budgets, budgets),
     ]
     if alarms.instances.any():
         named.append((alarms.instances, [instance.name for instance in layout.instances]))

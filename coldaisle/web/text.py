@@ -55,6 +55,8 @@ def status_text(status: _View) -> str:
 def explanation_text(view: _View) -> str:
     lines = list(_gpu_lines(view["gpu"]) if "gpu" in view else _zone_lines(view["zone"]))
     lines[0] += f" at {moment(view['time_s'])}: {_MODES[view['mode']]}"
+    if view.get("stale"):
+        lines.insert(0, "STALE: the gateway is not stepping, and this is its last step.")
     if view.get("replayed_exactly") is False:
         lines.append("The decisions are as recorded, but a replay differs: estimates may too.")
     if view["events"]:

@@ -70,14 +70,16 @@ def test_a_hold_hands_back_and_all_orders_outlive_a_reload_and_a_crash(tmp_path)
             assert gateway.page("/readyz") == gateway.page("/healthz") == "ok\n"
             assert plant.state()["writes"] == writes
 
-            assert command(site, "resume", "--why", "a false alarm").startswith("Not held: the")
+            assert command(site, "resume", "--why", "a false\udcffalarm").startswith("Not held: t")
             plant.wait_for(lambda state: set(state["held_keys"]) >= EVERY_KIND)
             assert command(site, "limit") == f"{listed}\n"
             assert command(site, "jobs").startswith("jobs.train: 8 GPUs from")
             assert command(site, "jobs", "--withdraw", "train") == "No job is announced.\n"
             gateway.stop(signal.SIGKILL)
 
-        assert "Everything is handed back" in command(site, "hold", "--why", "it crashed")
+        assert "not handed back, such as" in command(site, "status")
+        assert "Everything is handed back" in command(site, "hold", "--why", "it crashed\udcff")
+        assert "not handed back" not in command(site, "status")
         plant.wait_for(lambda state: state["held"] == 0)
         assert command(site, "resume") == "Not held. No gateway is running.\n"
         assert (
@@ -87,9 +89,9 @@ def test_a_hold_hands_back_and_all_orders_outlive_a_reload_and_a_crash(tmp_path)
     events = [event for _, event in read_events(journal_path(folder))]
     holds = [event.message for event in events if event.kind == "order_hold"]
     assert holds[0] == r"held, by ana (the operator's token, from 127.0.0.1): smoke\n\x1b[2J"
-    assert holds[1].endswith("(state_dir, with no gateway running): it crashed")
+    assert holds[1].endswith("(state_dir, with no gateway running): it crashed?")
     resumed = next(event.message for event in events if event.kind == "order_resume")
-    assert "(the control socket, as " in resumed and resumed.endswith(": a false alarm")
+    assert "(the control socket, as " in resumed and resumed.endswith(": a false?alarm")
 
 
 async def test_a_hold_names_what_it_could_not_hand_back_and_tries_again(tmp_path):

@@ -39,7 +39,8 @@ def test_a_past_step_is_told_as_it_was_decided(run):
 
 
 def test_without_a_time_it_is_the_last_step(run):
-    text = explain(run, "zone-1")
+    warning, text = explain(run, "zone-1").split("\n", 1)
+    assert warning.startswith("STALE")
     assert text.startswith("zones.zone-1 at 1970-01-01 00:01:18Z: HELD")
     assert f"why: {run.decisions[-1].proposal.setting_reason[0]}" in text
 

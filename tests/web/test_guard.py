@@ -2,15 +2,18 @@
 
 import asyncio
 import base64
+import socket
 import ssl
 
 import pytest
 from aiohttp import web as aiohttp_web
 
 from coldaisle.config.errors import InputError, RunError
+from coldaisle.daemon.control import Desk
+from coldaisle.daemon.state import State
 from coldaisle.drivers.agents.certificates import make_certificates
-from coldaisle.web import connection, replies
-from coldaisle.web.app import listen_tls
+from coldaisle.web import client, connection, replies
+from coldaisle.web.app import Listen, listen_tls, serve
 from coldaisle.web.client import ask
 from coldaisle.web.guard import changes_nothing
 from coldaisle.web.tokens import Tokens
@@ -175,3 +178,27 @@ def test_a_token_is_kept_across_starts_and_a_weak_one_is_refused(tmp_path):
         own.write_text(weak)
         with pytest.raises(InputError, match="16 to 256"):
             Tokens.load(tmp_path, own)
+
+
+async def test_an_order_says_so_when_the_journal_is_paused(web):
+    with State(web.folder) as state:
+        web.board.controls = Desk(web.loop, state, web.board.clock, True, print)
+        web.board.journal_fault = "the disk is full"
+        _, answer = await web.ask("resume", "POST", data="{}", headers=web.signed)
+    assert answer["problems"] == ["the journal may not have this order: the disk is full"]
+
+
+async def test_a_busy_port_is_named(web, tmp_path_factory):
+    web.board.site = web.board.site.model_copy(update={"state_dir": tmp_path_factory.mktemp("b")})
+    with pytest.raises(RunError, match=f"^cannot listen on port {web.port}: .*in use"):
+        async with serve(web.board, Listen("127.0.0.1", web.port)):
+            pass
+
+
+def test_a_command_is_told_what_to_do_about_a_hung_gateway(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "_READ_S", 0.05)
+    with socket.socket(socket.AF_UNIX) as door, client.socket_path(tmp_path) as path:
+        door.bind(path)
+        door.listen()
+        with pytest.raises(RunError, match=r"may be hung\n.*coldaisle release"):
+            ask(tmp_path, "GET", "status")

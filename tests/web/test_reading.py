@@ -8,6 +8,7 @@ import pytest
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.loop import Loop
+from coldaisle.models.commands import Limit
 from coldaisle.models.snapshot import Quality
 from coldaisle.safety.alarms import Alarm
 from coldaisle.web import history, status, views
@@ -33,10 +34,12 @@ async def test_before_the_first_step_and_long_after_the_last_nothing_passes_for_
     assert (await web.ask("hall"))[0] == 503
     web.step(2)
     assert (await web.get("status"))["condition"] == "ok"
+    assert (await web.get("explain?subject=zone-1"))["stale"] is False
     web.now_s += 11
     late = await web.get("status")
     assert (late["condition"], late["stale"], late["age_s"]) == ("unknown", True, 11)
     assert "STALE" in await web.get("/status.txt")
+    assert explanation_text(await web.get("explain?subject=zone-1")).startswith("STALE")
 
 
 async def test_the_parts_give_the_halls_own_figures(web):
@@ -84,6 +87,63 @@ async def test_trouble_is_named_and_an_unread_gpu_has_no_margin(web):
     assert 3 not in [gpu["slot"] for gpu in live["closest"]]
     assert "over_budget" in [event["kind"] for event in live["events"]]
     assert "reading: fault" in explanation_text(await web.get("explain?subject=gpu01/3"))
+
+
+async def concerns(web):
+    return {f"{it['level']}: {it['text']}" for it in (await web.get("status"))["concerns"]}
+
+
+async def test_an_inlet_near_its_trip_is_critical(web):
+    def warm(snapshot):
+        snapshot = copy.deepcopy(snapshot)
+        inlets, zone = web.loop.layout.sensors_with(Role.INLET)
+        snapshot.sensors.value[inlets] = np.where(zone == 0, 31.5, 30.5)
+        return snapshot
+
+    web.step(2, warm)
+    assert await concerns(web) >= {
+        "critical: the inlet is near or over its trip: zones.zone-1",
+        "warning: the inlet is over its aim: zones.zone-2",
+    }
+
+
+async def test_a_budget_whose_meter_is_lost_is_judged_by_its_estimate(web):
+    def flat_out(snapshot):
+        snapshot = copy.deepcopy(snapshot)
+        meters = web.loop.layout.sensors_with(Role.BUDGET_POWER)[0]
+        snapshot.sensors.quality[meters], snapshot.sensors.value[meters] = Quality.FAULT, np.nan
+        snapshot.gpus.power_w[:8] = 700
+        return snapshot
+
+    web.loop.interlock.restore_limits((Limit("budgets.row-1", 6000),))
+    web.step(2, flat_out)
+    text = "critical: over the limit by estimate, with no meter read: budgets.row-1"
+    assert text in await concerns(web)
+
+
+@pytest.mark.parametrize(
+    ("objective", "late", "mean_s", "told"),
+    [
+        ("tpot", 30, 0.05, "later tokens"),
+        ("tpot", 15, 0.05, None),
+        ("ttft", 400, 3.0, "first tokens"),
+        ("ttft", 30, 0.5, None),
+    ],
+)
+async def test_latency_that_is_badly_missed_is_a_warning(web, objective, late, mean_s, told):
+    def slow(snapshot):
+        snapshot = copy.deepcopy(snapshot)
+        counters = getattr(snapshot.serving, objective)
+        counters.count[0] += 1000
+        counters.sum_s[0] += 1000 * mean_s
+        counters.over_lower[0] += late
+        counters.over_upper[0] += late
+        return snapshot
+
+    web.step()
+    web.step(5, slow)
+    expected = {f"warning: {told} miss the latency objective: pools.chat"} if told else set()
+    assert await concerns(web) == expected
 
 
 def test_every_alarm_is_a_concern():

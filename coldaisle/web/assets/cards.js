@@ -5,7 +5,7 @@ import { h, link, mark, table } from "./dom.js";
 import { pastOf } from "./past.js";
 import { celsius, latency, percent, power } from "./words.js";
 
-const CARDS = 4;
+const CARDS = 4, NEAR_TRIP_K = 1;
 const OBJECTIVES = { ttft: "First token", tpot: "Each later token" };
 export const isLoop = (zone) => zone.medium !== "air";
 
@@ -16,6 +16,7 @@ export const zones = {
   level(zone) {
     if (zone.trips.length || zone.fail_safe) return "critical";
     if (zone.inlet_c === null) return "unknown";
+    if (zone.inlet_c > Math.max(zone.inlet_max_c, zone.inlet_trip_c - NEAR_TRIP_K)) return "critical";
     return zone.inlet_c > zone.inlet_max_c || !zone.permitted ? "warning" : "ok";
   },
   heads: ["Inlet", "Aim", "Setpoint"],
@@ -69,7 +70,7 @@ const worstLate = (pool, bound) => {
 
 /** An engine's histogram can only bracket the share. */
 function late(least, most) {
-  const [low, high] = [least, most].map((share) => percent(share, 1));
+  const [low, high] = [least, most].map((share) => percent(share, least >= 0.05 ? 0 : 1));
   return low === high ? low : `${low.slice(0, -1)}–${high}`;
 }
 
