@@ -13,7 +13,7 @@ import coldaisle
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.drivers.sim.scenarios import SCENARIOS
 from coldaisle.drivers.sim.variation import REFERENCE, Variation
-from coldaisle.replay.out import out_file
+from coldaisle.out_file import out_file
 from coldaisle.simulation.best_fixed import BestFixed
 from coldaisle.simulation.bound import least_energy_kwh
 from coldaisle.simulation.run import hall_of, play, simulate

@@ -2,6 +2,8 @@
 
 import io
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -39,8 +41,19 @@ app = typer.Typer(
 )
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"coldaisle {metadata.version('coldaisle')}")
+        raise typer.Exit
+
+
+_Version = Annotated[
+    bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+]
+
+
 @app.callback()
-def _root() -> None:
+def _root(version: _Version = False) -> None:
     pass
 
 

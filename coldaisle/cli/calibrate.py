@@ -64,7 +64,7 @@ def calibrate(
     from coldaisle.drivers.logs import ColumnMap, LogOptions
     from coldaisle.learned.model import model_text
     from coldaisle.logs import configure_logging
-    from coldaisle.replay.out import out_file
+    from coldaisle.out_file import out_file
 
     configure_logging(as_json)
     names = tuple(name.strip() for name in columns.split(",")) if columns else ()

@@ -59,7 +59,7 @@ def cost(
         from coldaisle.config.layout import Layout
         from coldaisle.config.load import load_site
         from coldaisle.drivers.sim.reference import reference_site
-        from coldaisle.replay.out import out_file
+        from coldaisle.out_file import out_file
         from coldaisle.report.economics import cost_page
         from coldaisle.report.page import render
 

@@ -66,8 +66,8 @@ def replay(
     from coldaisle.economics.quote import Prices
     from coldaisle.learned.model import read_model
     from coldaisle.logs import configure_logging
+    from coldaisle.out_file import out_file
     from coldaisle.replay import run
-    from coldaisle.replay.out import out_file
     from coldaisle.replay.text import print_summary
 
     if out and report and out.resolve() == report.resolve():

@@ -49,7 +49,7 @@ def simulate(
     from coldaisle.learned.use import overlay
     from coldaisle.levers import missing_levers
     from coldaisle.logs import configure_logging
-    from coldaisle.replay.out import out_file
+    from coldaisle.out_file import out_file
     from coldaisle.simulation.setup import Setup
 
     configure_logging(as_json)

@@ -80,7 +80,8 @@ class State:
             ) from None
 
     def keep_site(self, site: Site) -> None:
-        self.memory.put("site", site.model_dump(mode="json", exclude_defaults=True))
+        given = site.model_dump(mode="json", exclude_defaults=True)
+        self.memory.put("site", given | {"version": site.version})
 
 
 class Saver:

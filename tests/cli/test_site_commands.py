@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -74,3 +75,7 @@ def test_hand_back_does_not_depend_on_the_controller():
     code = "import sys, coldaisle.cli, coldaisle.daemon.hand_back; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"casadi", "numba", "polars", "coldaisle.controller"} & set(modules)
+
+
+def test_the_version_is_the_installed_one():
+    assert invoke("--version").stdout == f"coldaisle {metadata.version('coldaisle')}\n"
