@@ -2,9 +2,12 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-WORKERS ?= auto
+# More than the cores of a small machine, since many tests wait on real time.
+WORKERS ?= 4
+# The matrices are small, and idle BLAS threads spin.
+export OPENBLAS_NUM_THREADS = 1
 
-.PHONY: bench demo setup test lint safety-coverage scheduler-tests pins
+.PHONY: bench demo kernels setup test lint safety-coverage scheduler-tests pins
 
 # A short closed-loop comparison on the built-in hall.
 demo: $(INSTALLED)
@@ -12,7 +15,11 @@ demo: $(INSTALLED)
 
 setup: $(INSTALLED)
 
-test: $(INSTALLED)
+# Compiles the kernels once. Otherwise every test process would, at the same time.
+kernels: $(INSTALLED)
+	$(BIN)/coldaisle simulate --gpus 16 --hours 0.02 --json > /dev/null
+
+test: kernels
 	$(BIN)/pytest -n $(WORKERS)
 
 lint: $(INSTALLED)
@@ -28,7 +35,7 @@ safety-coverage: $(INSTALLED)
 
 # The scoreboard in docs/results.md. It takes about an hour on 2 cores, and resumes if stopped.
 bench: $(INSTALLED)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.scoreboard $(BENCH)
+	$(BIN)/python -m benchmarks.scoreboard $(BENCH)
 
 # Placement under a real kube-scheduler and slurmctld, found through PATH. They get a network with
 # only loopback in it, where Slurm resolves no name until there is an address besides 127.0.0.1.

@@ -1,6 +1,7 @@
 """The command line. Each command's module imports its heavy parts only when it runs."""
 
 import io
+import os
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -86,6 +87,7 @@ app.command()(plant)
 
 
 def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Small matrices, and idle threads spin.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # An ASCII terminal has no degree sign.
     try:
