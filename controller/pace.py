@@ -9,7 +9,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.models.demand import Served
 from coldaisle.models.latency import Engine, Mix, Objective, Pacing
 
-_START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 6.0, 3.0, 60.0
+_START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 7.0, 3.0, 60.0
 # Coarse histograms and chance both blur the count, so part of the budget is left unspent.
 _BUDGET_USED = 0.92
 # A pool that its budget holds to such clocks will be overrun by the worst bursts, so it spends only
@@ -18,6 +18,8 @@ _RATIONED_CLOCKS, _RATIONED_USE = (0.7, 0.9), (0.25, 1.0)
 _CAUTION_BY_AIM = 0.6
 # Missing twice the target for this long, or for this many misses, moves caution by `_GAIN`.
 _FEEDBACK_S, _FEEDBACK_MISSES, _GAIN = 600.0, 20.0, 0.1
+# The first caution is a guess, so at first it moves this much faster, fading over this time.
+_EARLY_GAIN, _EARLY_S = 3.0, 1200.0
 # An overload misses everything, and says nothing of the tail.
 _MOST_SURPRISE = 0.3
 _BATCH_TAU_S = 10.0
@@ -38,6 +40,7 @@ class PaceState:
     """For each pool: recent misses over the target."""
     use: Floats
     """For each pool: the share of its target that it aims at."""
+    adapted_s: float = 0.0
 
 
 class Pace:
@@ -69,7 +72,7 @@ class Pace:
         expected = np.where(self._prefill, arriving + 0 * batch, expected)
         clock = pacing.slowest_clock(self.objective, state.caution[self._pool], expected)
         clock = np.maximum(clock, smooth(state.clock, clock, np.exp(-step_s / _FALL_TAU_S)))
-        self.state = PaceState(time_s, usual, clock, state.caution, state.excess, state.use)
+        self.state = replace(state, time_s=time_s, batch=usual, clock=clock)
         return clock
 
     def on_grid(self, engine: Engine, mix: Mix) -> Pacing:
@@ -102,11 +105,13 @@ class Pace:
         tested = (state.clock > engine.knee_clock + 0.005) & (in_force < state.clock + 0.05)
         in_play = (state.clock < rationed - 0.005) & (in_force > state.clock - 0.05)
         share = np.where(excess > 0, self._share(in_play, served), self._share(tested, served))
-        caution = state.caution * np.exp(_GAIN * surprise * share)
+        gain = _GAIN * (1 + _EARLY_GAIN * np.exp(-state.adapted_s / _EARLY_S))
+        caution = state.caution * np.exp(gain * surprise * share)
         # Feedback is too slow for a new aim, and blind at the peak, where the budget sets the pace.
         caution *= (state.use / use) ** _CAUTION_BY_AIM
         caution = np.clip(caution, _MIN_CAUTION, _MAX_CAUTION)
-        self.state = replace(state, caution=caution, excess=excess, use=use)
+        adapted_s = state.adapted_s + span_s
+        self.state = replace(state, caution=caution, excess=excess, use=use, adapted_s=adapted_s)
 
     def _share(self, flags: Bools, served: Served) -> Floats:
         """Of each pool's requests, those served by the flagged instances."""
