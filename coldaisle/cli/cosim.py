@@ -15,7 +15,6 @@ def cosim(
 ) -> None:
     """Control an outside plant: one JSON line of readings in, one of commands out."""
     from coldaisle.config.layout import Layout
-    from coldaisle.cosim.lockstep import answers
     from coldaisle.cosim.site import load_cosim_site
     from coldaisle.learned.model import read_model
     from coldaisle.learned.use import overlay
@@ -24,5 +23,8 @@ def cosim(
     configure_logging(False)
     given = read_model(model) if model else None
     layout = Layout(overlay(load_cosim_site(config), given))
+
+    from coldaisle.cosim.lockstep import answers
+
     for answer in answers(layout, sys.stdin.buffer, given):
         print(answer, flush=True)

@@ -50,7 +50,6 @@ def run(
 
     import asyncio
 
-    from coldaisle.daemon.service import run_gateway
     from coldaisle.learned.model import read_model
     from coldaisle.logs import configure_logging
     from coldaisle.web.app import Listen, listen_tls
@@ -58,4 +57,7 @@ def run(
     configure_logging(json_logs)
     address = host_port and Listen(*host_port, listen_tls(cert_file, key_file, ca_file), token_file)
     given = read_model(model) if model else None
+
+    from coldaisle.daemon.service import run_gateway
+
     asyncio.run(run_gateway(config, active, duration, address, given, step_test))

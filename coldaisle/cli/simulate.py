@@ -1,6 +1,7 @@
 """`coldaisle simulate`."""
 
 import json
+import math
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from coldaisle.simulation.setup import Setup
 
 _LABEL_WIDTH, _COLUMN_WIDTH = 28, 13
+# Named here too, since the controllers themselves take seconds to import.
+_CONTROLLERS = "coldaisle, static, reactive, cooling-only, gpu-only, best-fixed, oracle"
 
 
 def simulate(
@@ -25,7 +28,9 @@ def simulate(
     scenario: Annotated[
         str, typer.Option(help="Such as day, hot-hall, heat-wave or bad-sensors.")
     ] = "day",
-    controllers: Annotated[str, typer.Option(help="Separated by commas.")] = "coldaisle,static",
+    controllers: Annotated[
+        str, typer.Option(help=f"Any of {_CONTROLLERS}, separated by commas.")
+    ] = "coldaisle,static",
     trace: Annotated[
         Path | None, typer.Option(help="Request sizes and bursts: Azure CSV or Mooncake JSONL.")
     ] = None,
@@ -42,6 +47,15 @@ def simulate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Compare controllers in closed loop on a simulated hall."""
+    if config and gpus is not None:
+        raise InputError("--gpus sizes the built-in hall; with --config, the site file does")
+    if hours is not None and not 0 < hours < math.inf:
+        raise InputError(f"--hours should be a positive number, not {hours:g}")
+    names = list(dict.fromkeys(name.strip().lower() for name in controllers.split(",")))
+    for name in names:
+        if name not in _CONTROLLERS.split(", "):
+            raise InputError(f"--controllers: {name!r} is not one of {_CONTROLLERS}")
+
     from coldaisle.config.layout import Layout
     from coldaisle.config.load import load_site
     from coldaisle.drivers.sim.reference import reference_site
@@ -53,8 +67,6 @@ def simulate(
     from coldaisle.simulation.setup import Setup
 
     configure_logging(as_json)
-    if config and gpus is not None:
-        raise InputError("--gpus sizes the built-in hall; with --config, the site file does")
     site = load_site(config) if config else reference_site(256 if gpus is None else gpus, scenario)
     given = read_model(model) if model else None
     site = overlay(site, given)
@@ -62,7 +74,6 @@ def simulate(
     economics = site.economics.model_copy(update={"timezone": "UTC"})
     site = site.model_copy(update={"economics": economics})
     setup = Setup(site, scenario, seed, hours, trace, rates, weather, given, step_test)
-    names = list(dict.fromkeys(name.strip().lower() for name in controllers.split(",")))
     layout = Layout(site)
     _check_scenario(scenario, layout)
     lacking = missing_levers(layout)
@@ -97,10 +108,8 @@ def _run_all(setup: "Setup", names: list[str], record: bool) -> dict[str, "Entry
     from functools import partial
 
     from coldaisle.report.comparison import enter
-    from coldaisle.simulation.run import check_controllers
     from coldaisle.workers import workers
 
-    check_controllers(names)
     # Other processes take seconds to start.
     long = setup.hours is None or setup.hours * (len(names) - 1) >= 6
     with workers(parallel=long and len(names) > 1) as run:
