@@ -13,10 +13,8 @@ def test_from_init_through_shadow_to_active_control_and_hand_back(tmp_path, monk
     gpus = StandIn(tmp_path, 8).install(monkeypatch)
     monkeypatch.chdir(tmp_path)
     site = tmp_path / "site.toml"
-    assert coldaisle("init").returncode == 0
-    with monkeypatch.context() as ascii_terminal:
-        ascii_terminal.setenv("PYTHONIOENCODING", "ascii")
-        probe = coldaisle("check", "--config", site, "--probe")
+    assert coldaisle("init", fresh=True).returncode == 0
+    probe = coldaisle("check", "--config", site, "--probe", env={"PYTHONIOENCODING": "ascii"})
     assert (probe.returncode, probe.stdout.count("60.0 ?C")) == (0, 8)
     text = site.read_text().replace("max_slowdown = 0.0", "max_slowdown = 0.1")
     site.write_text(text + "[control]\nperiod_s = 0.2\n")
@@ -45,5 +43,5 @@ def test_from_init_through_shadow_to_active_control_and_hand_back(tmp_path, monk
     with Gateway(site, "--active") as gateway:
         gateway.until(lambda: sum(gpus.caps_w) <= 4000 and all(gpus.ceilings_mhz))
         gateway.stop(signal.SIGKILL)
-    assert coldaisle("release", "--config", site).returncode == 0
+    assert coldaisle("release", "--config", site, fresh=True).returncode == 0
     assert (gpus.caps_w, gpus.ceilings_mhz) == AS_FOUND

@@ -31,7 +31,8 @@ def watched(site, scenario, seed, hours, active):
 
 @pytest.mark.parametrize(("scenario", "seed"), [("day", 3), ("hot-hall", 4)])
 def test_the_closed_loop_truth_lies_in_the_range_from_shadow(scenario, seed):
-    site = changed(reference_site(32, scenario), {"control.plan_period_s": 120})
+    periods = {"control.period_s": 10, "control.plan_period_s": 120}
+    site = changed(reference_site(32, scenario), periods)
     static, estimate = watched(site, scenario, seed, 1.0, active=False)
     closed, recalled = watched(site, scenario, seed, 1.0, active=True)
     assert (estimate["active_share"], estimate["what_if"]) == (0, [])

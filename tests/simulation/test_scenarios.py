@@ -1,28 +1,26 @@
 """Short, small runs of each scenario. `make bench` runs them at full size."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
 from coldaisle.drivers.sim.reference import reference_site
+from coldaisle.simulation.controllers import CONTROLLERS
 from coldaisle.simulation.run import simulate
 from coldaisle.simulation.setup import Setup
+from tests.support.closed_loop import changed
 from tests.support.needs import need_data
+from tests.support.processes import coldaisle, invoke
 
 
-def compare(scenario, hours, gpus=64, seed=3, trace=None):
-    setup = Setup(reference_site(gpus, scenario), scenario, seed, hours, trace)
+def compare(scenario, hours, gpus=64, seed=3, trace=None, period_s=10):
+    """A run costs by its steps, so most take half as many as the built-in hall would."""
+    site = changed(reference_site(gpus, scenario), {"control.period_s": period_s})
+    setup = Setup(site, scenario, seed, hours, trace)
     ours, static = (simulate(setup, name).totals for name in ("coldaisle", "static"))
     assert (ours.tokens, ours.over_budget_s, ours.throttle_gpu_s) == (static.tokens, 0, 0)
     assert ours.slo_violation_rate < 0.007
     return ours, static
-
-
-def command(*flags):
-    words = [sys.executable, "-m", "coldaisle", "simulate", *flags]
-    return subprocess.run(words, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("scenario", ["day", "bad-sensors", "return-air", "heat-wave"])
@@ -38,7 +36,7 @@ def test_a_real_trace_is_served_for_less():
 
 
 def test_a_hot_hall_throttles_only_static():
-    _, static = compare("hot-hall", 2, gpus=128)
+    _, static = compare("hot-hall", 2, gpus=128, period_s=5)
     assert static.throttle_gpu_s > 1000
 
 
@@ -48,7 +46,8 @@ def test_a_run_repeats_exactly():
 
 
 def test_the_json_has_the_promised_keys():
-    result = json.loads(command("--gpus", "16", "--hours", "0.05", "--json").stdout)
+    done = coldaisle("simulate", "--gpus", 16, "--hours", 0.05, "--json", fresh=True)
+    result = json.loads(done.stdout)
     assert (result["gpus"], result["hours"]) == (16, 0.05)
     assert list(result["controllers"]) == ["coldaisle", "static"]
     assert set(result["controllers"]["static"]) >= {
@@ -63,7 +62,11 @@ def test_the_json_has_the_promised_keys():
     [("--gpus", "7"), ("--scenario", "noon"), ("--controllers", "pid"), ("--hours", "nan")],
 )
 def test_bad_flags_are_named(flags):
-    result = command(*flags)
+    result = coldaisle("simulate", *flags)
     assert result.returncode == 2
     assert flags[0] in result.stderr
-    assert "Traceback" not in result.stderr
+
+
+def test_the_command_offers_every_controller():
+    refusal = str(invoke("simulate", "--controllers", "pid").exception)
+    assert refusal.endswith(f"is not one of {', '.join(CONTROLLERS)}")

@@ -1,8 +1,6 @@
 """The scoreboard's bookkeeping, and its verdicts."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -33,14 +31,14 @@ def test_it_resumes_and_keeps_old_code_out(tmp_path, capsys):
     assert "1 of them were made by an earlier version" in page.read_text()
 
     before = kept.read_bytes()
-    words = [sys.executable, "-m", "benchmarks.scoreboard", *flags, "--seeds", "3", "--jobs", "1"]
+    words = [*flags, "--seeds", "3", "--jobs", "1"]
     weather = tmp_path / "w.csv"
     hours = "".join(f"7,1,{hour},35\n" for hour in range(1, 25))
     weather.write_text(f"month,day,hour,dry_bulb_c\n{hours}")
     words += ["--weather", str(weather), "--only", "day", "Weather of w.csv", "static"]
-    done = subprocess.run(words, cwd=ROOT, capture_output=True)
-    assert done.returncode == 0, done.stderr
-    assert b"1 of 4 runs are already" in done.stderr
+    status, said = scoreboard.main(words), capsys.readouterr().err
+    assert status == 0, said
+    assert "1 of 4 runs are already" in said
     assert kept.read_bytes() == before
     assert "| `day` | `static` | 3 |" in page.read_text()
     assert "| Weather of w.csv |" in page.read_text()

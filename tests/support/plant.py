@@ -1,14 +1,13 @@
 """`coldaisle plant` as a process. Import `start_plant` into a test module to use the fixture."""
 
 import json
-import subprocess
-import sys
 import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from coldaisle.config.load import load_site
+from tests.support.processes import Process
 
 
 class Plant:
@@ -40,14 +39,10 @@ def running_plant(folder, gpus=16, scenario="day", speed=1):
     """Watchdogs follow `speed`, but leases and a gateway's view of the load do not."""
     folder.mkdir(parents=True, exist_ok=True)
     flags = ["--dir", folder, "--gpus", gpus, "--scenario", scenario, "--speed", speed]
-    command = [sys.executable, "-m", "coldaisle", "plant", *map(str, flags)]
-    with (folder / "plant.log").open("w") as log, subprocess.Popen(command, stderr=log) as process:
-        try:
-            plant = Plant(folder, process)
-            plant.wait_for(lambda state: True, timeout_s=180)
-            yield plant
-        finally:
-            process.kill()
+    with Process(folder / "plant.log", "plant", *flags) as running:
+        plant = Plant(folder, running.process)
+        plant.wait_for(lambda state: True, timeout_s=180)
+        yield plant
 
 
 @pytest.fixture

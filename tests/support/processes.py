@@ -5,21 +5,29 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
+from pathlib import Path
 
 from typer.testing import CliRunner
 
 from coldaisle.cli import app
+from tests.support.forked import Forked
 
 COLDAISLE = (sys.executable, "-m", "coldaisle")
 PATIENCE_S = 120
 
 
-def coldaisle(*arguments):
+def coldaisle(*arguments, **options):
     """Runs a command to its end."""
-    command = [*COLDAISLE, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "out")
+        with Process(Path(folder, "log"), *arguments, out_path=out, **options) as running:
+            status = running.process.wait(PATIENCE_S)
+        done = subprocess.CompletedProcess(
+            arguments, status, out.read_bytes().decode(), running.log
+        )
     assert "Traceback" not in done.stderr, done.stderr
     return done
 
@@ -39,13 +47,20 @@ def until(condition, explain=str):
 
 
 class Process:
-    """Use it with `with`: whatever is still running at the end is killed."""
+    """Use it with `with`: whatever is still running at the end is killed.
 
-    def __init__(self, log_path, *arguments, env=None, launcher=()):
+    It is forked, which is quicker. But with `fresh`, `env` or `launcher` it is a new interpreter,
+    as it is for a benchmark, which may measure its start and its memory.
+    """
+
+    def __init__(self, log_path, *arguments, env=None, launcher=(), fresh=False, out_path=None):
         self._log_path = log_path
-        with log_path.open("w") as log:
-            command = [*launcher, *COLDAISLE, *map(str, arguments)]
-            self.process = subprocess.Popen(command, stderr=log, env=os.environ | (env or {}))
+        if "PYTEST_CURRENT_TEST" in os.environ and not (fresh or env or launcher):
+            self.process = Forked(arguments, log_path, out_path)
+            return
+        command, env = [*launcher, *COLDAISLE, *map(str, arguments)], os.environ | (env or {})
+        with log_path.open("w") as log, Path(out_path or os.devnull).open("w") as out:
+            self.process = subprocess.Popen(command, stdout=out, stderr=log, env=env)
 
     def __enter__(self):
         return self

@@ -1,7 +1,6 @@
 """`check --probe` and `discover`."""
 
 import asyncio
-import sys
 import tomllib
 
 import pytest
@@ -15,6 +14,7 @@ from coldaisle.drivers.field import probe_field
 from tests.support.bacnet_devices import Controller, plain_value, sensor, setpoint
 from tests.support.field_rig import site_with
 from tests.support.modbus_devices import ModbusBus, Unit
+from tests.support.processes import coldaisle
 from tests.support.proxies import UdpProxy
 from tests.support.site_files import EXAMPLES, edited
 
@@ -110,13 +110,8 @@ async def test_bacnet_objects_are_checked_against_what_they_say_of_themselves():
 
 
 async def discover(*arguments):
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "coldaisle", "discover", *arguments),
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
-    )
-    out, err = await process.communicate()
-    return process.returncode, out.decode(), err.decode()
+    done = await asyncio.to_thread(coldaisle, "discover", *arguments)
+    return done.returncode, done.stdout, done.stderr
 
 
 async def test_discovered_text_pastes_into_a_working_site_file(tmp_path):

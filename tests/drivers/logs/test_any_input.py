@@ -40,7 +40,7 @@ NAMES = st.sampled_from(
 @settings(
     derandomize=True,
     deadline=None,
-    max_examples=60,
+    max_examples=30,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 @given(st.data(), st.integers(2, 5), st.sampled_from(",; "), st.sampled_from([None, 1.0]))

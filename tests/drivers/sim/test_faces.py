@@ -2,8 +2,6 @@
 
 import asyncio
 import signal
-import subprocess
-import sys
 import urllib.request
 from contextlib import closing
 
@@ -21,6 +19,7 @@ from coldaisle.drivers.agents.gateway import probe_agents
 from coldaisle.drivers.field import probe_field
 from coldaisle.drivers.serving import probe_serving
 from tests.support.plant import running_plant
+from tests.support.processes import coldaisle
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +118,6 @@ async def test_units_fall_back_with_no_heartbeat_and_sigterm_ends_it_cleanly(tmp
 
 def test_it_never_overwrites_a_users_site_file(tmp_path):
     (tmp_path / "site.toml").write_text("mine")
-    command = [sys.executable, "-m", "coldaisle", "plant", "--dir", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = coldaisle("plant", "--dir", tmp_path)
     assert (done.returncode, (tmp_path / "site.toml").read_text()) == (2, "mine")
     assert "would be overwritten" in done.stderr
