@@ -89,6 +89,8 @@ def _type_of(hint: Any) -> Any:
     shape = _VECTORS.get(hint) or hint.__metadata__[0]
     item, order = numba.from_dtype(np.dtype(shape.dtype)), "C" if shape.packed else "A"
     return numba.types.Array(item, shape.dimensions, order, readonly=not shape.writable)
+
+
 def _parts(function: Any) -> Iterator[object]:
     """The code and the constants that go into it, through every function that it calls."""
     code, names = function.__code__, function.__globals__
