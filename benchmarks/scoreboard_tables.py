@@ -127,7 +127,8 @@ def targets(board):
             [each <= OVER_ORACLE_PCT for each in over],
         ),
         (
-            "No baseline better on energy, misses and throttling at once",
+            "No baseline better on energy, misses and throttling at once. Outside `day`, "
+            "the baselines are `static` and `reactive`",
             f"{', '.join(winners) or 'None'}; {len(contests)} pairs of runs, "
             f"in {cases} of {len(SCENARIOS)} scenarios",
             [not won for _, _, won in contests],

@@ -112,6 +112,8 @@ class _Windows:
     """A minute's means: windows × instances. NaN unless it decoded its usual model throughout."""
 
     clock: Floats
+    period: Floats
+    """Of 1 / clock, which prefill follows: a clock that swings is slower than its mean."""
     power_w: Floats
     batch: Floats
     prompt_per_s: Floats
@@ -119,21 +121,23 @@ class _Windows:
 
     def pacing(self, figures: Mapping[str, Any], knee_clock: float) -> Pacing:
         mix = Mix(self.prompt_per_s, self.output_per_s)
-        return Pacing.at(engine_of(figures, knee_clock), mix, np.maximum(self.clock, knee_clock))
+        clock = np.maximum(1 / self.period, knee_clock)
+        return Pacing.at(engine_of(figures, knee_clock), mix, clock)
 
 
 class Serving:
     def __init__(self, layout: Layout) -> None:
         self._layout, self._tally = layout, Tally(layout)
         self.rows = Rows(len(fields(_Windows)), len(layout.instances))
-        self._sums, self._opened_s = np.zeros((4, len(layout.instances))), -np.inf
+        self._sums, self._opened_s = np.zeros((5, len(layout.instances))), -np.inf
 
     def add(self, snapshot: Snapshot) -> None:
         layout, gpus, running = self._layout, snapshot.gpus, snapshot.serving.running
         instance, count = layout.gpu_instance, len(running)
         clock = group_min(np.minimum(gpus.clock_mhz / layout.gpu_max_mhz, 1), instance, count)
         usual = np.where((running > 0) & ~(snapshot.steering.variant > 0), 1.0, np.nan)
-        self._sums += (usual, clock, group_mean(gpus.power_w, instance, count), running)
+        power_w = group_mean(gpus.power_w, instance, count)
+        self._sums += (usual, clock, 1 / np.maximum(clock, 0.01), power_w, running)
         open_s = snapshot.time_s - self._opened_s
         if open_s >= _WINDOW_S:
             served = self._tally.update(snapshot.time_s, snapshot.serving, snapshot.steering)
