@@ -144,7 +144,7 @@ def targets(board):
 def sensitivity(board):
     # The reference row is seed 0's, as are the rows that it is compared with.
     shown = Board({key: r for key, r in board.results.items() if key[2] == 0 or key[0] != "day"})
-    variants = sorted({key[0] for key in shown.results if key[1] == "coldaisle"} - set(SCENARIOS))
+    variants = sorted({key[0] for key in shown.results} - set(SCENARIOS))
     rows = [
         [
             "The reference `day`" if case == "day" else case,
