@@ -91,18 +91,17 @@ class Controller:
         self._aim_c = np.array([envelope.inlet_max_c for envelope in envelopes])
         self._trip_c = np.array([envelope.inlet_trip_c for envelope in envelopes])
         count, never = len(layout.actuators), -np.inf
-        unrationed = np.ones(len(layout.instances))
         self._agenda = Agenda(
-            None,
-            False,
-            never,
-            False,
-            never,
-            never,
-            False,
-            unrationed,
-            missing(count),
-            ("",) * count,
+            plan=None,
+            failing=False,
+            requested_s=never,
+            request_waits=False,
+            reviewed_s=never,
+            steered_s=never,
+            emergency=False,
+            rationed_clock=np.ones(len(layout.instances)),
+            setting=missing(count),
+            setting_reason=("",) * count,
         )
 
     @property
