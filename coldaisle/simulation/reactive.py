@@ -36,7 +36,7 @@ class Gains:
     gpu_margin_k: float = 5.0
     cap_w_per_k: float = 5.0
     budget_share: float = 0.93
-    budget_gain: float = 0.25
+    budget_gain: float = 1.5
 
 
 _TUNED = Gains()
