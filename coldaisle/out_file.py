@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from coldaisle.config.errors import InputError, RunError
+from coldaisle.whole_file import whole_file
 
 
 @contextmanager
@@ -14,19 +15,10 @@ def out_file(path: Path, inputs: Sequence[Path], flag: str = "--out") -> Iterato
     if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
         raise InputError(f"{flag} {path} is also an input")
     special = path.exists() and not path.is_file()  # such as /dev/stdout
-    final = path if special else path.resolve()
-    draft = final if special else final.with_name(f".{final.name}.partial")
+    failure: type[Exception] = InputError
     try:
-        file = draft.open("wb")
-    except OSError as error:
-        raise InputError(f"{flag} {path}: {error.strerror}") from None
-    try:
-        with file:
+        with path.open("wb") if special else whole_file(path.resolve()) as file:
+            failure = RunError
             yield file
-        if not special:
-            draft.replace(final)
     except OSError as error:
-        raise RunError(f"{flag} {path}: {error}") from None
-    finally:
-        if not special:
-            draft.unlink(missing_ok=True)
+        raise failure(f"{flag} {path}: {error.strerror or error}") from None

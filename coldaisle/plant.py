@@ -23,6 +23,7 @@ from coldaisle.drivers.sim.faces.modbus import serve_modbus
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import Ports, reference_site
 from coldaisle.drivers.sim.scenarios import scenario_named
+from coldaisle.whole_file import write_whole
 
 _MAX_GPUS, _MAX_SPEED = 20_480, 1000
 _HEADER = "# Written by `coldaisle plant`, which replaces this file each time it starts.\n"
@@ -67,7 +68,7 @@ async def running_plant(
         ):
             state.write()
             site = _live_site(reference_site(gpus, scenario, Ports(modbus, bacnet, http)))
-            _replace(folder / "site.toml", _HEADER + site_to_toml(site))
+            write_whole(folder / "site.toml", (_HEADER + site_to_toml(site)).encode())
             tasks = [group.create_task(job) for job in (_keep_time(live, speed), state.follow())]
             yield live.hall
             for task in tasks:
@@ -137,11 +138,4 @@ class _StateFile:
             "held_keys": held,
             "settings": dict(zip(keys, hall.cooling.value.tolist(), strict=True)),
         }
-        _replace(self._path, json.dumps(state | self._physics))
-
-
-def _replace(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.new")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+        write_whole(self._path, json.dumps(state | self._physics).encode())

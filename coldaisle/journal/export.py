@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import polars as pl
@@ -18,6 +18,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.journal.reader import Step, read_events, read_steps
 from coldaisle.models.commands import Steering, SteerWhy, Why
 from coldaisle.models.snapshot import Holder, Quality, SteeringReadings
+from coldaisle.out_file import out_file
 from coldaisle.safety.approved import SteeringWrites
 from coldaisle.safety.verdict import Verdict
 
@@ -39,11 +40,8 @@ def export_table(
     journal: Path, table: str, out: Path, since_s: float = -math.inf, until_s: float = math.inf
 ) -> int:
     """Returns the number of rows. `out` is replaced only by a whole file."""
-    write = {".csv": _write_csv, ".parquet": _write_parquet}.get(out.suffix.lower())
-    if write is None:
+    if (suffix := out.suffix.lower()) not in (".csv", ".parquet"):
         raise InputError(f"--out {out}: the name should end in .csv or .parquet")
-    if out.resolve() == journal.resolve():
-        raise InputError(f"--out {out} is the journal itself")
     if table == "events":
         frames = _event_frames(journal, since_s, until_s)
     else:
@@ -52,37 +50,35 @@ def export_table(
     if first is None:
         span = " between --since and --until" if (since_s, until_s) != (-math.inf, math.inf) else ""
         raise InputError(f"{journal} holds no {table}{span}")
-    if not out.parent.is_dir():
-        raise InputError(f"--out {out}: there is no folder {out.parent}")
+    frames = itertools.chain([first], frames)
     try:
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as folder:
-            draft = Path(folder) / "draft"
-            rows = write(itertools.chain([first], frames), draft)
-            draft.replace(out)
-    except (OSError, pl.exceptions.PolarsError) as error:
-        raise RunError(f"{out} could not be written: {error}") from error
-    return rows
+        with out_file(out, [journal]) as file:
+            if suffix == ".csv":
+                return _write_csv(frames, file)
+            return _write_parquet(frames, file, out.parent)
+    except pl.exceptions.PolarsError as error:
+        raise RunError(f"--out {out}: {error}") from error
 
 
-def _write_csv(frames: Iterable[pl.DataFrame], path: Path) -> int:
+def _write_csv(frames: Iterable[pl.DataFrame], file: BinaryIO) -> int:
     rows = 0
-    with path.open("wb") as file:
-        for frame in frames:
-            # A leading apostrophe keeps a spreadsheet from running a name or a message.
-            inert = frame.with_columns(pl.col(pl.String).str.replace(_FORMULA_START, "'${1}"))
-            inert.write_csv(file, include_header=not rows, datetime_format="%FT%T%.3fZ")
-            rows += len(frame)
+    for frame in frames:
+        # A leading apostrophe keeps a spreadsheet from running a name or a message.
+        inert = frame.with_columns(pl.col(pl.String).str.replace(_FORMULA_START, "'${1}"))
+        inert.write_csv(file, include_header=not rows, datetime_format="%FT%T%.3fZ")
+        rows += len(frame)
     return rows
 
 
-def _write_parquet(frames: Iterable[pl.DataFrame], path: Path) -> int:
+def _write_parquet(frames: Iterable[pl.DataFrame], file: BinaryIO, scratch: Path) -> int:
     """Polars cannot append to a Parquet file, but it can stream parts into one."""
     rows, parts = 0, []
-    for frame in frames:
-        parts.append(path.with_name(f"part-{rows}"))
-        frame.write_parquet(parts[-1], compression="lz4")
-        rows += len(frame)
-    pl.scan_parquet(parts, glob=False, hive_partitioning=False).sink_parquet(path)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=scratch) as folder:
+        for frame in frames:
+            parts.append(Path(folder) / f"part-{rows}")
+            frame.write_parquet(parts[-1], compression="lz4")
+            rows += len(frame)
+        pl.scan_parquet(parts, glob=False, hive_partitioning=False).sink_parquet(file)
     return rows
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 import structlog
 
 from coldaisle.config.errors import InputError
-from coldaisle.learned.model import Model, gpu_entries, model_text, read_model, replace_model
+from coldaisle.learned.model import Model, gpu_entries, model_text, read_model
 from coldaisle.learned.use import report_strangers, seed
 from coldaisle.loop import Loop
 from coldaisle.models.learned import LearnedPaths
 from coldaisle.models.learning.adapter import Adapter
 from coldaisle.models.learning.parameters import Learned
+from coldaisle.whole_file import write_whole
 
 SAVE_PERIOD_S = 300.0
 _FILE = "learned.json"
@@ -85,7 +86,7 @@ class Memory:
                     learned=lessons.figures,
                 )
                 self._set_aside()
-                replace_model(self._path, model)
+                write_whole(self._path, model_text(model).encode(), durable=True)
             except (OSError, ValueError) as error:
                 if not self._failing:
                     _log.error("learned_not_saved", path=str(self._path), cause=str(error)[:300])

@@ -1,7 +1,6 @@
 """The model file: what `calibrate` fitted, or what a gateway has learned."""
 
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -170,20 +169,3 @@ def _lines(value: Any, depth: int) -> Iterator[str]:
         yield f"\n{'  ' * depth}}}"
     else:
         yield json.dumps(value)
-
-
-def replace_model(path: Path, model: Model) -> None:
-    replace_text(path, model_text(model))
-
-
-def replace_text(path: Path, text: str) -> None:
-    """On OSError, what was at `path` is still there."""
-    draft = path.with_name(f"{path.name}.draft")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

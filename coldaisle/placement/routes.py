@@ -15,7 +15,6 @@ from coldaisle.config.errors import InputError, RunError
 from coldaisle.controller.placement.history import History
 from coldaisle.controller.placement.work import MAX_NAME, Work
 from coldaisle.drivers.faults import Faults
-from coldaisle.learned.model import replace_text
 from coldaisle.logs import describe
 from coldaisle.placement import tenants
 from coldaisle.placement.kubernetes import Call, read_call
@@ -25,6 +24,7 @@ from coldaisle.web.frame import Frame
 from coldaisle.web.guard import changes_nothing
 from coldaisle.web.replies import read_json, reply
 from coldaisle.web.standing import NotFoundError
+from coldaisle.whole_file import write_whole
 
 _ROOT = "/api/v1/placement"
 _LEARN_PERIOD_S, _SAVE_PERIOD_S = 15.0, 600.0
@@ -205,9 +205,9 @@ class _Service:
 
     async def _save(self) -> None:
         if self._may_save and (days := self.history.days):
-            text = msgspec.json.encode(tenants.tenants_document(days)).decode()
+            document = msgspec.json.encode(tenants.tenants_document(days))
             try:
-                await asyncio.to_thread(replace_text, self._path, text)
+                await asyncio.to_thread(write_whole, self._path, document, durable=True)
                 self._faults.report(tenants.FILE, None)
             except OSError as error:
                 self._faults.report(tenants.FILE, f"it cannot be saved: {error.strerror}")

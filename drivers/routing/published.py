@@ -1,6 +1,7 @@
 """The approved weights as a JSON file, for any router that can be taught to read one."""
 
 import datetime
+import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from coldaisle.drivers.routing.link import SteeringError
+from coldaisle.whole_file import whole_file
 
 _MAX_BYTES = 8 * 1024 * 1024
 
@@ -43,11 +45,10 @@ def publish(path: Path, shares: Mapping[str, Share], lease_s: float) -> None:
         pools.setdefault(pool, {})[name] = share
     now = datetime.datetime.now(datetime.UTC)
     weights = Weights(1, now, now + datetime.timedelta(seconds=lease_s), pools)
-    draft = path.with_name(f".{path.name}.draft")
     try:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(weights)) + b"\n")
-        draft.chmod(0o644)
-        draft.replace(path)
+        with whole_file(path) as file:
+            os.fchmod(file.fileno(), 0o644)  # The router runs as another user.
+            file.write(msgspec.json.format(msgspec.json.encode(weights)) + b"\n")
     except OSError as error:
         raise SteeringError(f"cannot write {path}: {error.strerror}") from None
 

@@ -88,7 +88,7 @@ def test_text_stays_text_in_a_spreadsheet(run, tmp_path):
         (". --out kept.csv", "Is a directory"),
         ("kept.csv --out a.csv", "not a coldaisle journal"),
         ("JOURNAL --out a.xlsx", "should end in .csv or .parquet"),
-        ("JOURNAL --out absent/a.csv", "no folder absent"),
+        ("JOURNAL --out absent/a.csv", "--out absent/a.csv: No such file"),
         ("JOURNAL --out kept.csv --since 01/02/2026", "--since '01/02/2026': give a time"),
         ("JOURNAL --out kept.csv --since 1h --until 2h", "later than --until"),
         ("JOURNAL --out kept.csv --since 7d", "holds no gpus between"),
