@@ -1,6 +1,6 @@
 """Text for a terminal. Names come from logs, devices and other users, so none of it may act."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 
@@ -16,3 +16,8 @@ def as_lines(lines: Iterable[str]) -> str:
 def moment(time_s: float) -> str:
     """In a form that every flag which takes a time reads back."""
     return f"{datetime.fromtimestamp(time_s, UTC):%Y-%m-%d %H:%M:%S}Z"
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")

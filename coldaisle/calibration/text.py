@@ -1,19 +1,18 @@
 """A calibration, for a person to read."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from coldaisle.calibration.fit import Fit
 from coldaisle.calibration.run import Calibration
+from coldaisle.terminal import as_lines
 
 
 def describe(result: Calibration) -> str:
     lines = [line for fit in result.fits for line in _fit_lines(fit)]
     lines += (f"{part}: not attempted; {why}" for part, why in result.not_attempted.items())
     lines += (f"Note: {note}" for note in result.notes)
-    # Names come from logs, so a terminal's escape codes must not act.
-    return "\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", line) for line in lines)
+    return as_lines(lines)
 
 
 def _fit_lines(fit: Fit) -> Iterator[str]:

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from coldaisle.capacity.study import NAMES
 from coldaisle.capacity.trial import POWER_LEFT
-from coldaisle.replay.text import plain, table
+from coldaisle.tables import literal, table
 
 _Data = dict[str, Any]
 _FAILURES = {
@@ -31,10 +31,10 @@ def print_study(study: _Data) -> None:
     console, policies = Console(), study["policies"].values()
 
     def say(text: str) -> None:
-        console.print(plain(text), soft_wrap=True)
+        console.print(literal(text), soft_wrap=True)
 
     def show(rows: list[list[str]]) -> None:
-        console.print(*table(("", *NAMES.values()), rows))
+        console.print(table(("", *NAMES.values()), rows))
 
     say(
         f"Simulated, seed {study['seed']}: servers carried for {study['hours']:g} h at full "
@@ -55,7 +55,8 @@ def print_study(study: _Data) -> None:
     for failure, what in _FAILURES.items():
         runs = [one["failures"].get(failure) for one in policies]
         if run := next(filter(None, runs), None):
-            say(f"\n{what}, for {run['hours'] * 20:g} min of the busiest {run['hours']:g} h:")
+            say("")
+            say(f"{what}, for {run['hours'] * 20:g} min of the busiest {run['hours']:g} h:")
             show(list(_run_rows(runs)))
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from coldaisle.cli.calibrate import ModelFile, StepTest
+from coldaisle.cli.options import AsJson, HallFile, ModelFile, ReportFile, Seed, StepTest, TraceFile
 from coldaisle.config.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,29 +22,25 @@ _CONTROLLERS = "coldaisle, static, reactive, cooling-only, gpu-only, best-fixed,
 
 
 def simulate(
-    config: Annotated[
-        Path | None, typer.Option(help="A site file. The built-in hall by default.")
-    ] = None,
+    config: HallFile = None,
     scenario: Annotated[
         str, typer.Option(help="Such as day, hot-hall, heat-wave or bad-sensors.")
     ] = "day",
     controllers: Annotated[
         str, typer.Option(help=f"Any of {_CONTROLLERS}, separated by commas.")
     ] = "coldaisle,static",
-    trace: Annotated[
-        Path | None, typer.Option(help="Request sizes and bursts: Azure CSV or Mooncake JSONL.")
-    ] = None,
+    trace: TraceFile = None,
     rates: Annotated[Path | None, typer.Option(help="A request-rate curve (CSV).")] = None,
     weather: Annotated[Path | None, typer.Option(help="Hourly weather (CSV).")] = None,
     gpus: Annotated[
         int | None, typer.Option(help="The built-in hall's size. 256 by default.")
     ] = None,
     hours: Annotated[float | None, typer.Option(help="The scenario's own by default.")] = None,
-    seed: int = 0,
+    seed: Seed = 0,
     model: ModelFile = None,
     step_test: StepTest = False,
-    report: Annotated[Path | None, typer.Option(help="Write a self-contained HTML report.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    report: ReportFile = None,
+    as_json: AsJson = False,
 ) -> None:
     """Compare controllers in closed loop on a simulated hall."""
     if config and gpus is not None:
@@ -122,8 +118,8 @@ def _print_tables(title: str, entries: dict[str, "Entry"], lacking: list[str]) -
     from rich.table import Column, Table
 
     from coldaisle.economics import words
-    from coldaisle.replay.text import plain
     from coldaisle.report.comparison import choices, total_rows
+    from coldaisle.tables import literal
 
     console, names = Console(), list(entries)
     # Figures are never cut short: controllers that do not fit go in a further table.
@@ -135,8 +131,10 @@ def _print_tables(title: str, entries: dict[str, "Entry"], lacking: list[str]) -
         table = Table("", *columns, title=title)
         for rows in (totals, economics):
             for label, *cells in rows:
-                table.add_row(*map(plain, (label, *cells[first:][:across])))
+                table.add_row(*map(literal, (label, *cells[first:][:across])))
             table.add_section()
         console.print(table)
-    for sentence in (*choices(entries), *entries[names[0]].economics["notes"], *lacking):
-        console.print(plain(sentence), soft_wrap=True)
+    first_run = entries[names[0]].economics
+    caveat = [words.COMPARING] if len(names) > 1 and first_run["usd_per_gpu_hour"] else []
+    for sentence in (*caveat, *choices(entries), *first_run["notes"], *lacking):
+        console.print(literal(sentence), soft_wrap=True)

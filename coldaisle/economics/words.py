@@ -6,6 +6,10 @@ from typing import Any
 from coldaisle.config.economics import Economics
 
 _Figures = Mapping[str, Any]
+COMPARING = (
+    "To compare two ways of running, use the cost in all or of tokens. A useful GPU-hour is one "
+    "at work, so it costs more where fewer GPUs serve the same requests and the others rest."
+)
 
 
 def amount(value: float) -> str:

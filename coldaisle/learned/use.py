@@ -7,6 +7,7 @@ import structlog
 
 from coldaisle.config.site import Site
 from coldaisle.learned.model import EVERY, STAND_IN, Model
+from coldaisle.terminal import first_few
 
 if TYPE_CHECKING:
     from coldaisle.loop import Loop
@@ -83,9 +84,9 @@ def _report(key: str, unused: Iterable[str], present: Mapping[str, object]) -> N
             "model_unmatched",
             key=key,
             message=f"--model has figures for {_some(names)}, which match nothing in the site "
-            f"(it has {_some(list(present)) or 'none'}), and are not used",
+            f"(it has {_some(present) or 'none'}), and are not used",
         )
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" * (len(names) > 5))
+def _some(names: Iterable[str]) -> str:
+    return first_few([repr(name) for name in names], 5)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from coldaisle.web.text import as_lines
+from coldaisle.terminal import as_lines, first_few
 
 _LOADS = {
     "given": "as given",
@@ -49,8 +49,7 @@ def _lines(answer: dict[str, Any], top: int) -> Iterator[str]:
     if by_reason:
         yield from ("", "Refused:")
     for reason, servers in by_reason.items():
-        more = f" and {len(servers) - _NAMES_SHOWN} more" * (len(servers) > _NAMES_SHOWN)
-        yield f"  {', '.join(servers[:_NAMES_SHOWN])}{more}: {reason}"
+        yield f"  {first_few(servers, _NAMES_SHOWN)}: {reason}"
 
 
 def _figure(value: float | None, form: str) -> str:

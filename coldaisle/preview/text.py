@@ -5,12 +5,13 @@ from datetime import timedelta
 
 from coldaisle.models.commands import Job
 from coldaisle.preview.job import Preview, ZoneAdvice
+from coldaisle.terminal import first_few
 
 _MOST_NAMES = 3
 
 
-def lines(job: Job, found: Preview, precool_at: str, late: bool) -> Iterator[str]:
-    """`precool_at` is that moment in words, or empty with no start. It is past if `late`."""
+def lines(job: Job, found: Preview, precool_at: str | None, late: bool) -> Iterator[str]:
+    """`precool_at` is that moment in words, or None with no start. It is past if `late`."""
     yield f"The job {'fits' if found.fits else 'does not fit'}, by the site's models."
     yield from (f"  {problem}" for problem in found.problems)
     margins = found.margins
@@ -21,8 +22,7 @@ def lines(job: Job, found: Preview, precool_at: str, late: bool) -> Iterator[str
     for name, zone in found.zones.items():
         alike.setdefault(_settings(zone), []).append(name)
     for settings, names in alike.items():
-        more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
-        rows[", ".join(names[:_MOST_NAMES]) + more + " "] = settings
+        rows[first_few(names, _MOST_NAMES) + " "] = settings
     lead = f"{found.precool_lead_s / 60:.0f} min before it starts"
     if precool_at:
         lead += f", at {precool_at}" + ", which is already past" * late
