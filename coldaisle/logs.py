@@ -30,7 +30,7 @@ def configure_logging(json: bool = False) -> None:
     """Send structlog's events and other libraries' warnings to stderr, as text or JSON lines."""
     stamps: list[Processor] = [
         structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="iso" if json else "%Y-%m-%d %H:%M:%S", utc=json),
+        structlog.processors.TimeStamper(fmt="iso" if json else "%Y-%m-%d %H:%M:%SZ"),
     ]
     render: list[Processor] = (
         [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]

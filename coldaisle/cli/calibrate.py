@@ -1,20 +1,24 @@
-"""`coldaisle calibrate`, and the flags by which other commands take its file."""
+"""`coldaisle calibrate`."""
 
 import json
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-ModelFile = Annotated[
-    Path | None, typer.Option("--model", help="A model file from `coldaisle calibrate`.")
-]
-StepTest = Annotated[
-    bool,
-    typer.Option("--step-test", help="Step setpoints and clocks, zone by zone, for `calibrate`."),
-]
-_LOGS = "As for replay"
+from coldaisle.cli.log_options import (
+    Columns,
+    DateOrder,
+    Decimal,
+    Gpus,
+    Interval,
+    LogSite,
+    Maps,
+    Timezone,
+    log_options,
+)
+from coldaisle.cli.options import AsJson
 
 
 def calibrate(
@@ -24,9 +28,7 @@ def calibrate(
             metavar="LOG...", help="GPU and facility logs or a journal; a benchmark table."
         ),
     ],
-    config: Annotated[
-        Path | None, typer.Option(help="A site file. By default, what the log itself shows.")
-    ] = None,
+    config: LogSite = None,
     out: Annotated[
         Path | None, typer.Option(help="The model file to write. Without it, only a report.")
     ] = None,
@@ -40,19 +42,14 @@ def calibrate(
     pool: Annotated[
         str | None, typer.Option(help="The pool that a benchmark table describes.")
     ] = None,
-    columns: Annotated[str | None, typer.Option(rich_help_panel=_LOGS)] = None,
-    interval: Annotated[float | None, typer.Option(rich_help_panel=_LOGS)] = None,
-    timezone: Annotated[str | None, typer.Option(rich_help_panel=_LOGS)] = None,
-    date_order: Annotated[Literal["dmy", "mdy"] | None, typer.Option(rich_help_panel=_LOGS)] = None,
-    decimal: Annotated[
-        Literal["point", "comma"] | None, typer.Option(rich_help_panel=_LOGS)
-    ] = None,
-    gpus: Annotated[int | None, typer.Option(rich_help_panel=_LOGS)] = None,
-    maps: Annotated[
-        list[str] | None,
-        typer.Option("--map", metavar="COLUMN=TARGET[:UNIT]", rich_help_panel=_LOGS),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    columns: Columns = None,
+    interval: Interval = None,
+    timezone: Timezone = None,
+    date_order: DateOrder = None,
+    decimal: Decimal = None,
+    gpus: Gpus = None,
+    maps: Maps = None,
+    as_json: AsJson = False,
 ) -> None:
     """Fit the models to recorded logs, and say what the logs could not tell."""
     from rich.console import Console
@@ -61,15 +58,12 @@ def calibrate(
     from coldaisle.calibration import run
     from coldaisle.calibration.text import describe
     from coldaisle.config.load import load_site
-    from coldaisle.drivers.logs import ColumnMap, LogOptions
     from coldaisle.learned.model import model_text
     from coldaisle.logs import configure_logging
     from coldaisle.out_file import out_file
 
     configure_logging(as_json)
-    names = tuple(name.strip() for name in columns.split(",")) if columns else ()
-    mapped = tuple(map(ColumnMap.parse, maps or ()))
-    options = LogOptions(names, interval, timezone, date_order, decimal, gpus, mapped)
+    options = log_options(columns, interval, timezone, date_order, decimal, gpus, maps)
     request = run.Request(logs, options, load_site(config) if config else None, where or (), pool)
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, disable=not console.is_terminal)
@@ -83,3 +77,6 @@ def calibrate(
     else:
         kept = f"{sum(fit.kept for fit in result.fits)} of {len(result.fits)} fits kept"
         print(describe(result), f"{kept}, and {len(result.gpus):,} GPUs' own figures", sep="\n")
+
+
+from coldaisle.cli.options import ModelFile as ModelFile, StepTest as StepTest  # noqa

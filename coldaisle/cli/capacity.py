@@ -1,28 +1,24 @@
 """`coldaisle capacity`."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from coldaisle.cli.options import AsJson, HallFile, Seed, TraceFile
 from coldaisle.config.errors import InputError
 
 _LEAST_HOURS, _MOST_HOURS = 0.1, 24.0
 
 
 def capacity(
-    config: Annotated[
-        Path | None, typer.Option(help="A site file. The built-in hall by default.")
-    ] = None,
-    trace: Annotated[
-        Path | None, typer.Option(help="Request sizes and bursts: Azure CSV or Mooncake JSONL.")
-    ] = None,
-    seed: int = 0,
+    config: HallFile = None,
+    trace: TraceFile = None,
+    seed: Seed = 0,
     hours: Annotated[
         float, typer.Option(help="The span that is judged. A shorter one is centred on the peak.")
     ] = _MOST_HOURS,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Find how many servers a site's power and cooling can carry. It takes minutes."""
     if not _LEAST_HOURS <= hours <= _MOST_HOURS:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from coldaisle.cli.options import AsJson
 from coldaisle.config.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def check(
     probe: Annotated[
         bool, typer.Option("--probe", help="Also read every point and GPU once. Writes nothing.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Report every mistake in a site file, by key."""
     from coldaisle.config.layout import Layout

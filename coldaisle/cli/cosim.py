@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from coldaisle.cli.calibrate import ModelFile
+from coldaisle.cli.options import ModelFile
 
 
 def cosim(

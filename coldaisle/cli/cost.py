@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from coldaisle.cli.options import AsJson
 from coldaisle.config.errors import InputError
 
 
@@ -35,7 +36,7 @@ def cost(
         Path | None,
         typer.Option(help="The site whose pools the report plots. The built-in hall by default."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Price a useful GPU-hour and a million tokens, and compare owning with renting."""
     from coldaisle.economics.quote import Quote

@@ -2,19 +2,15 @@
 
 import json
 import math
-import re
-import time
-from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from coldaisle.cli.options import AsJson
+from coldaisle.cli.times import PAST_HELP, past_s
 from coldaisle.config.errors import InputError
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-TIME_HELP = "a time such as 2026-03-01T08:00 (UTC unless it has an offset), or 30m, 2h, 7d ago."
 
 
 class Table(StrEnum):
@@ -31,9 +27,9 @@ def export(
     journal: Annotated[Path | None, typer.Argument(help="A journal file.")] = None,
     config: Annotated[Path | None, typer.Option(help="Use this site's journal.")] = None,
     table: Annotated[Table, typer.Option(case_sensitive=False, help="What to write.")] = Table.GPUS,
-    since: Annotated[str | None, typer.Option(help=f"From {TIME_HELP}")] = None,
-    until: Annotated[str | None, typer.Option(help=f"Up to {TIME_HELP}")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    since: Annotated[str | None, typer.Option(help=f"From {PAST_HELP}")] = None,
+    until: Annotated[str | None, typer.Option(help=f"Up to {PAST_HELP}")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Write a table of the journal as CSV or Parquet. The daemon may be running."""
     from coldaisle.config.load import state_dir_of
@@ -46,20 +42,10 @@ def export(
         journal = journal_path(state_dir_of(config))
     elif config or not journal:
         raise InputError("give either a JOURNAL file or --config")
-    since_s = parse_time("--since", since) if since else -math.inf
-    until_s = parse_time("--until", until) if until else math.inf
+    since_s = past_s("--since", since) if since else -math.inf
+    until_s = past_s("--until", until) if until else math.inf
     if since_s > until_s:
         raise InputError("--since is later than --until")
     rows = export_table(journal, table, out, since_s, until_s)
     result = {"out": str(out), "table": table, "rows": rows}
     print(json.dumps(result) if as_json else f"Wrote {rows:,} rows of {table} to {out}")
-
-
-def parse_time(flag: str, text: str) -> float:
-    if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])(?: ago)?", text.strip().lower()):
-        return time.time() - float(ago[1]) * _SECONDS[ago[2]]
-    try:
-        moment = datetime.fromisoformat(text.strip().upper())
-    except ValueError:
-        raise InputError(f"{flag} {text!r}: give {TIME_HELP}") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

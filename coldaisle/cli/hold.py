@@ -4,8 +4,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from coldaisle.cli.orders import Answer, AsJson, Why, conclude, give, leave
-from coldaisle.cli.release import SiteFile, StateDir, find_state_dir
+from coldaisle.cli.options import AsJson, SiteFile, StateDir, Why, find_state_dir
+from coldaisle.cli.orders import Answer, conclude, give, leave
 from coldaisle.config.errors import RunError
 from coldaisle.web.text import hold_line
 

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from coldaisle.cli.address import parse_listen
-from coldaisle.cli.run import JsonLogs
+from coldaisle.cli.options import JsonLogs, parse_listen
 from coldaisle.config.errors import InputError
 
 

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from coldaisle.cli.orders import Answer, AsJson, Why, conclude, give, leave, standing
-from coldaisle.cli.release import SiteFile, StateDir, find_state_dir
+from coldaisle.cli.options import AsJson, SiteFile, StateDir, Why, find_state_dir
+from coldaisle.cli.orders import Answer, conclude, give, leave, standing
 from coldaisle.config.errors import InputError, RunError
 from coldaisle.web.text import limit_line
 

@@ -5,18 +5,14 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from coldaisle.config.errors import RunError
-from coldaisle.web.text import as_lines
+from coldaisle.terminal import as_lines
 
 if TYPE_CHECKING:
     from coldaisle.web.standing import Author, Standing
 
-Why = Annotated[str, typer.Option(help="The reason, for the journal.", show_default=False)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")]
 Answer = dict[str, Any]
 
 

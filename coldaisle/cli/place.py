@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from coldaisle.cli.options import AsJson, find_state_dir
 from coldaisle.config.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def place(
     offline: Annotated[bool, _option("Do not ask the gateway.", "--offline")] = False,
     slurm: Annotated[bool, _option("Print node weights for scontrol.", "--slurm")] = False,
     top: Annotated[int, typer.Option(min=1, help="How many servers to list.")] = 10,
-    as_json: Annotated[bool, _option("Print one JSON object.", "--json")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Rank servers for a new job or VM, by predicted row power, airflow and temperature."""
     from coldaisle.controller.placement.work import Work
@@ -111,7 +112,6 @@ def _live(
     claim: str | None,
     slurm: bool,
 ) -> dict[str, Any] | None:
-    from coldaisle.cli.release import find_state_dir
     from coldaisle.web.client import ask
 
     body, route = asdict(work) | {"among": among}, "weights" if slurm else "rank"

@@ -1,29 +1,23 @@
 """`coldaisle plan`."""
 
 import json
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
-from datetime import datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from coldaisle.cli.calibrate import ModelFile
-from coldaisle.cli.orders import Why, give
+from coldaisle.cli.options import AsJson, HallFile, ModelFile, Why
+from coldaisle.cli.orders import give
+from coldaisle.cli.times import FUTURE_HELP, future_s, span_s
 from coldaisle.config.errors import InputError, RunError
-from coldaisle.web.text import as_lines
+from coldaisle.terminal import as_lines, moment
 
 if TYPE_CHECKING:
     from coldaisle.config.site import Site
     from coldaisle.models.commands import Job
 
-_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
-_PART = re.compile(rf"{_NUMBER}\s*(min|m|s|h|d|)\s*")
-_SPAN = re.compile(rf"\+?(?:{_NUMBER}|(?:{_NUMBER}\s*(?:min|m|s|h|d)\s*)+)")
-_UNIT_S = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _FLAGS = {
     "name": "announce",
     "start_s": "start",
@@ -41,9 +35,7 @@ def _option(text: str, panel: str | None = None) -> typer.models.OptionInfo:
 def plan(
     gpus: Annotated[int, _option("How many GPUs the job takes.")],
     duration: Annotated[str, _option("At top clock: seconds, or such as 90m, 1h30m or 2d.")],
-    start: Annotated[
-        str | None, _option("From now, as 45m, or a time, as 2026-03-01T14:00. Now by default.")
-    ] = None,
+    start: Annotated[str | None, _option(f"Now by default, or {FUTURE_HELP}")] = None,
     load: Annotated[
         float | None, _option("Each GPU's draw, as a share of full power. 1 by default.", _OPAQUE)
     ] = None,
@@ -67,13 +59,13 @@ def plan(
         float, _option("What every other GPU draws, as a share of full power. 0 is idle.")
     ] = 0.0,
     outside: Annotated[float, _option("The outside air, in °C.")] = 25.0,
-    config: Annotated[Path | None, _option("A site file. The built-in hall by default.")] = None,
+    config: HallFile = None,
     model: ModelFile = None,
     announce: Annotated[
         str | None, _option("A name under which to tell the site's running gateway of the job.")
     ] = None,
     why: Why = "",
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Find a job's setpoint and clock of least energy, its margins, and when to cool ahead."""
     opaque = {"max_slowdown": max_slowdown}
@@ -90,10 +82,8 @@ def plan(
     _check("outside", outside, -60, 60)
     for name, value in serving.items():
         _check(name, value, *((1e-3, 3600) if name.endswith("_s") else (1, 1e7)))
-    now_s, duration_s = time.time(), _span_s(duration)
-    if duration_s is None:
-        raise InputError(f"--duration: {duration!r} is not a time such as 3600, 90m, 4h or 2d")
-    start_s = now_s if start is None else _start_s(start, now_s)
+    now_s, duration_s = time.time(), span_s("--duration", duration)
+    start_s = now_s if start is None else future_s("--start", start, now_s)
 
     from coldaisle.config.layout import Layout
     from coldaisle.config.load import load_site
@@ -129,16 +119,17 @@ def plan(
         field, _, cause = str(error).partition(":")
         raise InputError(f"{_flag(field)}:{cause}") from None
 
-    precool_at, late = "", start_s - found.precool_lead_s < now_s
-    if start and found.precool_lead_s:
-        moment = datetime.fromtimestamp(start_s - found.precool_lead_s).astimezone()
-        precool_at = moment.isoformat(timespec="seconds")
+    precool_s = start_s - found.precool_lead_s
+    precool_at = moment(precool_s) if start and found.precool_lead_s else None
     if as_json:
-        print(json.dumps(asdict(found) | {"precool_at": precool_at or None}, indent=2))
+        iso = precool_at and precool_at.replace(" ", "T")
+        print(json.dumps(asdict(found) | {"precool_at": iso}, indent=2))
     else:
-        print("\n".join(lines(job, found, precool_at, late)))
-    if announce is not None:
+        print(as_lines(lines(job, found, precool_at, late=precool_s < now_s)))
+    if announce is not None:  # Even one that does not fit: the gateway needs that warning most.
         _announce(site, job, why)
+    if not found.fits:
+        raise RunError("the job does not fit")
 
 
 def _announce(site: "Site", job: "Job", why: str) -> None:
@@ -171,25 +162,3 @@ def _refuse(options: Mapping[str, object], cause: str) -> None:
 def _check(field: str, value: float | None, least: float, most: float) -> None:
     if value is not None and not least <= value <= most:
         raise InputError(f"{_flag(field)}: {value:g} is not from {least:g} to {most:,.0f}")
-
-
-def _span_s(text: str) -> float | None:
-    text = text.strip().lower()
-    if not _SPAN.fullmatch(text):
-        return None
-    return sum(float(number) * _UNIT_S[unit] for number, unit in _PART.findall(text))
-
-
-def _start_s(text: str, now_s: float) -> float:
-    text = text.strip()
-    # A bare number could as well be a date or an hour of the day.
-    if text[-1:].isalpha() and (wait_s := _span_s(text)) is not None:
-        return now_s + wait_s
-    try:
-        moment = datetime.fromisoformat(text)
-        start_s, other_s = (moment.replace(fold=fold).timestamp() for fold in (0, 1))
-    except (ValueError, OverflowError):
-        raise InputError(f"--start: {text!r} is neither such as 45m nor 2026-03-01T14:00") from None
-    if start_s != other_s:
-        raise InputError(f"--start: the clocks change at {text}, so add its offset, such as +01:00")
-    return start_s

@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
+from coldaisle.cli.options import Seed
+
 
 def plant(
     folder: Annotated[Path, typer.Option("--dir", help="Where site.toml and state.json go.")],
     gpus: Annotated[int, typer.Option(help="A multiple of 8.")] = 256,
     scenario: Annotated[str, typer.Option(help="As for `simulate`.")] = "day",
-    seed: int = 0,
+    seed: Seed = 0,
     speed: Annotated[
         float, typer.Option(help="Simulated seconds for each real one. A gateway expects 1.")
     ] = 1.0,

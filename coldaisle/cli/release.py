@@ -1,15 +1,11 @@
 """`coldaisle release`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from coldaisle.cli.run import JsonLogs
-from coldaisle.config.errors import InputError, RunError
-
-SiteFile = Annotated[Path | None, typer.Option(help="The site file. Only its state_dir is used.")]
-StateDir = Annotated[Path | None, typer.Option(help="The state directory, instead of --config.")]
+from coldaisle.cli.options import JsonLogs, SiteFile, StateDir, find_state_dir
+from coldaisle.config.errors import RunError
 
 
 def release(
@@ -40,18 +36,3 @@ def release(
         print(f"Nothing was touched: {leader!r} leads.")
     else:
         raise RunError(f"nothing was touched, since {leader!r} leads: stop that gateway first")
-
-
-def find_state_dir(config: Path | None, state_dir: Path | None) -> Path:
-    from coldaisle.config.load import state_dir_of
-
-    if state_dir and not config:
-        if not state_dir.is_dir():
-            raise InputError(f"--state-dir: {state_dir} is not a directory")
-        return state_dir
-    if state_dir or not config:
-        raise InputError("give either --config FILE or --state-dir DIR")
-    try:
-        return state_dir_of(config)
-    except InputError as error:
-        raise InputError(f"{error}\n--state-dir DIR works without the site file") from None

@@ -3,14 +3,23 @@
 import json
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from coldaisle.cli.calibrate import ModelFile
+from coldaisle.cli.log_options import (
+    Columns,
+    DateOrder,
+    Decimal,
+    Gpus,
+    Interval,
+    LogSite,
+    Maps,
+    Timezone,
+    log_options,
+)
+from coldaisle.cli.options import AsJson, ModelFile, ReportFile
 from coldaisle.config.errors import InputError
-
-_Text = str | None
 
 
 def replay(
@@ -18,51 +27,28 @@ def replay(
         list[Path],
         typer.Argument(metavar="LOG...", help="GPU and facility logs, or one journal."),
     ],
-    config: Annotated[
-        Path | None, typer.Option(help="A site file. By default, what the log itself shows.")
-    ] = None,
+    config: LogSite = None,
     model: ModelFile = None,
-    columns: Annotated[
-        _Text,
-        typer.Option(help="Such as timestamp,index,-,temperature.gpu,power.draw; - skips one."),
-    ] = None,
-    interval: Annotated[
-        float | None, typer.Option(help="Seconds between samples, for a log without times.")
-    ] = None,
-    timezone: Annotated[
-        _Text, typer.Option(help="The zone of times that name none, such as Europe/Berlin.")
-    ] = None,
-    date_order: Annotated[
-        Literal["dmy", "mdy"] | None, typer.Option(help="For dates such as 5/7/2026.")
-    ] = None,
-    decimal: Annotated[
-        Literal["point", "comma"] | None, typer.Option(help="For numbers such as 1,234.")
-    ] = None,
-    gpus: Annotated[
-        int | None, typer.Option(help="How many GPUs take turns in a log that names none.")
-    ] = None,
-    maps: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--map",
-            metavar="COLUMN=TARGET[:UNIT]",
-            help="What a column is: a role (inlet), a site-file key or a GPU field. Repeatable.",
-        ),
-    ] = None,
+    columns: Columns = None,
+    interval: Interval = None,
+    timezone: Timezone = None,
+    date_order: DateOrder = None,
+    decimal: Decimal = None,
+    gpus: Gpus = None,
+    maps: Maps = None,
     price: Annotated[float | None, typer.Option(help="USD per kWh.")] = None,
     carbon: Annotated[float | None, typer.Option(help="kg of CO2e per kWh.")] = None,
     capex: Annotated[float | None, typer.Option(help="USD for a GPU.")] = None,
     pue: Annotated[float | None, typer.Option(help="For cooling that has no meter.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write a CSV row per GPU and step.")] = None,
-    report: Annotated[Path | None, typer.Option(help="Write a self-contained HTML report.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    report: ReportFile = None,
+    as_json: AsJson = False,
 ) -> None:
     """Run the controller over recorded logs, and say what it would have done."""
     from rich.console import Console
     from rich.progress import Progress
 
     from coldaisle.config.load import load_site
-    from coldaisle.drivers.logs import ColumnMap, LogOptions
     from coldaisle.economics.quote import Prices
     from coldaisle.learned.model import read_model
     from coldaisle.logs import configure_logging
@@ -73,15 +59,7 @@ def replay(
     if out and report and out.resolve() == report.resolve():
         raise InputError(f"--out and --report are both {out}")
     configure_logging(as_json)
-    options = LogOptions(
-        columns=tuple(name.strip() for name in columns.split(",")) if columns else (),
-        interval_s=interval,
-        timezone=timezone,
-        date_order=date_order,
-        decimal=decimal,
-        gpus=gpus,
-        maps=tuple(map(ColumnMap.parse, maps or ())),
-    )
+    options = log_options(columns, interval, timezone, date_order, decimal, gpus, maps)
     prices = Prices.of(capex=capex, price=price, carbon=carbon, pue=pue)
     site = prices.applied_to(load_site(config) if config else None)
     given = read_model(model) if model else None

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from coldaisle.cli.export import TIME_HELP, parse_time
-from coldaisle.cli.orders import AsJson, conclude, on_disk
-from coldaisle.cli.release import SiteFile, StateDir, find_state_dir
+from coldaisle.cli.options import AsJson, SiteFile, StateDir, find_state_dir
+from coldaisle.cli.orders import conclude, on_disk
+from coldaisle.cli.times import PAST_HELP, past_s
 from coldaisle.config.errors import InputError
 from coldaisle.web.text import explanation_text, standing_lines, status_text
 
@@ -32,7 +32,7 @@ def status(config: SiteFile = None, state_dir: StateDir = None, as_json: AsJson 
 
 def explain(
     subject: Annotated[str, typer.Argument(help="A zone, or a GPU as SERVER/INDEX or its UUID.")],
-    at: Annotated[str | None, typer.Option(help=f"From the journal, at {TIME_HELP}")] = None,
+    at: Annotated[str | None, typer.Option(help=f"From the journal, at {PAST_HELP}")] = None,
     config: SiteFile = None,
     state_dir: StateDir = None,
     as_json: AsJson = False,
@@ -42,7 +42,7 @@ def explain(
 
     if not subject.isprintable():
         raise InputError(f"{subject!r} is not a name")
-    at_s = None if at is None else parse_time("--at", at)
+    at_s = None if at is None else past_s("--at", at)
     folder = find_state_dir(config, state_dir)
     view = ask(folder, "GET", "explain", query={"subject": subject}) if at is None else None
     if view is None:

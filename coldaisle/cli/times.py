@@ -1,4 +1,4 @@
-"""Spans and moments as they are typed. A time with no offset is UTC, as is every time printed."""
+"""Spans and moments as they are typed. A time with no offset is UTC."""
 
 import re
 import sys

@@ -1,8 +1,5 @@
 import json
-import os
-import time
 from datetime import datetime, timedelta
-from unittest.mock import patch
 
 import pytest
 
@@ -16,8 +13,10 @@ BOX = EXAMPLES / "one-box.toml"
 
 def plan(text, *more):
     done = invoke("plan", "--json", *text.split(), *more)
-    assert done.exit_code == 0, done.exception
-    return json.loads(done.stdout)
+    assert done.stdout, done.exception
+    found = json.loads(done.stdout)
+    assert done.exception is None if found["fits"] else isinstance(done.exception, RunError)
+    return found
 
 
 def test_a_box_with_no_cooling_points_gets_a_clock_and_its_margins():
@@ -68,6 +67,7 @@ def test_a_job_that_overruns_a_budget_says_which(tmp_path):
     done = invoke("plan", "--gpus", 8, "--duration", 60, "--config", site)
     assert done.stdout.startswith("The job does not fit")
     assert "kW short" in done.stdout
+    assert isinstance(done.exception, RunError)
 
 
 @pytest.mark.parametrize(
@@ -93,22 +93,6 @@ def test_announcing_needs_a_running_gateway(tmp_path):
     done = invoke("plan", "--gpus", 8, "--duration", 60, "--config", site, "--announce", "train")
     assert isinstance(done.exception, RunError)
     assert "nothing was announced" in str(done.exception)
-
-
-def test_a_duration_may_have_several_parts():
-    assert plan("--gpus 8 --config", BOX, "--duration", "1H 30min 5s")["duration_s"] == 5405
-
-
-@pytest.mark.parametrize("month", [3, 10])
-def test_a_local_time_that_is_skipped_or_repeated_needs_an_offset(month):
-    try:
-        with patch.dict(os.environ, TZ="CET-1CEST,M3.5.0,M10.5.0/3"):
-            time.tzset()
-            start = f"2027-{month:02}-{28 if month == 3 else 31}T02:30"
-            error = invoke("plan", "--gpus", 8, "--duration", 60, "--start", start).exception
-    finally:
-        time.tzset()
-    assert str(error).startswith("--start: the clocks change")
 
 
 def test_a_rate_past_the_engines_throughput_never_fits():
