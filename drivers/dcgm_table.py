@@ -9,6 +9,7 @@ import numpy as np
 
 from coldaisle.config.layout import Layout, Server
 from coldaisle.drivers.exposition import Sample
+from coldaisle.drivers.gpu.backend import THERMAL_SLOWDOWN
 from coldaisle.drivers.pods import Pod, pod_of
 from coldaisle.drivers.probe import ProbeResult
 from coldaisle.drivers.roster import Roster
@@ -36,7 +37,6 @@ _READINGS = tuple(name for name in dict.fromkeys(METRICS.values()) if name != "e
 # DCGM marks "no value" with numbers from here up, in each of its three types.
 _BLANK_INT32 = 0x7FFFFFF0
 _BLANK_DOUBLE = 2.0**47
-_THERMAL_SLOWDOWN_BITS = 0x60
 _MAX_UUID_CHARS = 48
 _HOTTEST_BELIEVABLE_C = 125
 
@@ -76,7 +76,7 @@ def _convert(name: str, raw: float) -> float | None:
     if name == "memory_c" and raw == 0:  # A GPU without that sensor.
         return None
     if name == "throttling":
-        return float(bool(int(raw) & _THERMAL_SLOWDOWN_BITS))
+        return float(bool(int(raw) & THERMAL_SLOWDOWN))
     return raw / 100 if name == "utilisation" else raw
 
 

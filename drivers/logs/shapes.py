@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import polars as pl
 
+from coldaisle.drivers.gpu.backend import THERMAL_SLOWDOWN
 from coldaisle.drivers.logs.columns import find_columns, find_map, with_names
 from coldaisle.drivers.logs.findings import LINE, Findings
 from coldaisle.drivers.logs.numbers import in_base_unit, is_decimal_comma, read_numbers
@@ -21,7 +22,6 @@ from coldaisle.drivers.logs.vocabulary import (
     unit_named,
 )
 
-_THERMAL_SLOWDOWN_BITS = 0x60
 _STATUS_NAMES = ("status", "quality", "status flags", "reliability")
 _BAD_STATUS = r"(?i)^bad|(^|[{,;] ?)(fault|down|stale|disabled|offline|unreliable|invalid)"
 # Outside these a value is a sentinel or a misread, whatever the GPU.
@@ -147,7 +147,7 @@ class Samples:
             if field == "utilisation":
                 value = value / 100
             elif field == "throttling":
-                value = (value.cast(pl.Int64, strict=False) & _THERMAL_SLOWDOWN_BITS) > 0
+                value = (value.cast(pl.Int64, strict=False) & THERMAL_SLOWDOWN) > 0
             elif field in ("temp_c", "memory_c"):
                 possible &= value != 0  # what drivers report where there is no sensor
             columns.append(pl.when(possible).then(value).cast(pl.Float64).alias(field))
