@@ -22,7 +22,7 @@ METRICS = {
     POWER: "power_w",
     "DCGM_FI_DEV_MEMORY_TEMP": "memory_c",
     "DCGM_FI_DEV_SM_CLOCK": "clock_mhz",
-    "DCGM_FI_DEV_GPU_UTIL": "utilisation",
+    "DCGM_FI_DEV_GPU_UTIL": "utilization",
     # Read only as a sign of life: it rises even on an idle GPU.
     "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION": "energy_mj",
     # The rest need a counters file that lists them.
@@ -77,7 +77,7 @@ def _convert(name: str, raw: float) -> float | None:
         return None
     if name == "throttling":
         return float(bool(int(raw) & THERMAL_SLOWDOWN))
-    return raw / 100 if name == "utilisation" else raw
+    return raw / 100 if name == "utilization" else raw
 
 
 class GpuTable:

@@ -19,7 +19,7 @@ from coldaisle.config.layout import Layout
 _PROMPT_SCATTER = 2.0
 _LONG_PROMPT = 4.0
 _CLOCK_GRID = np.linspace(0, 1, 12)[:, None]
-_MAX_UTILISATION = 0.98
+_MAX_UTILIZATION = 0.98
 # A queue that is nearly always busy shows no misses until a small burst makes it miss everything.
 _MOST_PREFILL_SHARE = 0.8
 _NO_OBJECTIVE_S = 1e6
@@ -177,7 +177,7 @@ class Pacing:
     def steady_batch(self, tokens_per_s: Floats) -> Floats:
         """Little's law, B = λ n TPOT(B), solved for B. Very large once it cannot keep up."""
         used = tokens_per_s * (self.step_s_per_request + self.prefill_s_per_request)
-        return tokens_per_s * self.empty_step_s / np.maximum(1 - used, 1 - _MAX_UTILISATION)
+        return tokens_per_s * self.empty_step_s / np.maximum(1 - used, 1 - _MAX_UTILIZATION)
 
     def strain(self, objective: Objective, caution: Floats, batch: Floats) -> Floats:
         """An unlucky request's latency over its objective: at most 1 keeps the objective."""

@@ -60,7 +60,7 @@ class GpuReadings:
     """Headroom to the throttle point, where the GPU reports one (Ada, Hopper and later)."""
     power_w: Floats
     clock_mhz: Floats
-    utilisation: Floats
+    utilization: Floats
     """0-1."""
     throttling: Floats
     """1 during thermal slowdown, else 0."""
@@ -87,7 +87,7 @@ class GpuReadings:
             margin_k=missing(count),
             power_w=missing(count),
             clock_mhz=missing(count),
-            utilisation=missing(count),
+            utilization=missing(count),
             throttling=missing(count),
             cap_w=missing(count),
             enforced_cap_w=missing(count),

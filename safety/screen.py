@@ -28,7 +28,7 @@ from coldaisle.safety.plausibility import History, Rules, judge
 _Points = TypeVar("_Points", SensorReadings, ActuatorReadings)
 
 _INF = math.inf
-_GPU_FIELDS = "temp_c", "power_w", "memory_c", "margin_k", "clock_mhz", "utilisation", "throttling"
+_GPU_FIELDS = "temp_c", "power_w", "memory_c", "margin_k", "clock_mhz", "utilization", "throttling"
 _TEMP, _POWER, _MEMORY = range(3)
 _GPU_JUMP_K, _GPU_RATE_K_PER_S = 25.0, 2.0
 """An H100's core moves up to 20 K in the second after a power step, then under 2 K/s."""
@@ -283,7 +283,7 @@ def _gpu_rules(layout: Layout) -> Rules:
         "memory_c": (1.0, 130.0, _GPU_JUMP_K, 1),
         "margin_k": (-50.0, 130.0, _GPU_JUMP_K, -1),
         "clock_mhz": (0.0, 20_000.0, _INF, 1),
-        "utilisation": (0.0, 1.0, _INF, 1),
+        "utilization": (0.0, 1.0, _INF, 1),
         "throttling": (0.0, 1.0, _INF, 1),
     }
     low, high, jump, hotter = (

@@ -84,7 +84,7 @@ class BusyPower:
     def add(self, snapshot: Snapshot) -> None:
         layout, gpus = self._layout, snapshot.gpus
         if self._seen % self._stride == 0:
-            busy = (gpus.power_w > 1.5 * layout.gpu_idle_w) & ~(gpus.utilisation < _BUSY)
+            busy = (gpus.power_w > 1.5 * layout.gpu_idle_w) & ~(gpus.utilization < _BUSY)
             clock = np.minimum(gpus.clock_mhz / layout.gpu_max_mhz, 1)
             self.rows.add((np.where(busy, clock, np.nan), gpus.power_w))
         self._seen += 1

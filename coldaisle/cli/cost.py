@@ -18,9 +18,7 @@ def cost(
     pue: Annotated[float, typer.Option(help="Facility power over server power.")],
     price: Annotated[float, typer.Option(help="USD per kWh.")],
     facility: Annotated[float, typer.Option(help="USD a year for a GPU: space, staff, upkeep.")],
-    utilization: Annotated[
-        float, typer.Option("--utilization", "--utilisation", help="The useful share, up to 1.")
-    ],
+    utilization: Annotated[float, typer.Option(help="The useful share, up to 1.")],
     tokens_per_s: Annotated[
         float | None, typer.Option(help="What the GPU generates while it is at work.")
     ] = None,
@@ -30,7 +28,7 @@ def cost(
     carbon: Annotated[float | None, typer.Option(help="kg of CO2e per kWh.")] = None,
     report: Annotated[
         Path | None,
-        typer.Option(help="Write an HTML report: cost by utilisation, energy against latency."),
+        typer.Option(help="Write an HTML report: cost by utilization, energy against latency."),
     ] = None,
     config: Annotated[
         Path | None,

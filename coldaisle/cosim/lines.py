@@ -23,7 +23,7 @@ class ServerLine(Section):
     margin_k: PerGpu = None
     power_w: PerGpu = None
     clock_mhz: PerGpu = None
-    utilisation: PerGpu = None
+    utilization: PerGpu = None
     throttling: PerGpu = None
     cap_w: PerGpu = None
     enforced_cap_w: PerGpu = None

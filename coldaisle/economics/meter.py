@@ -128,7 +128,7 @@ class _Reader:
         serving = np.append(counted, False)[layout.gpu_instance]
         return _Sample(
             layout.gpu_count,
-            fill(now.gpus.utilisation, by_power).sum(),
+            fill(now.gpus.utilization, by_power).sum(),
             it_w,
             cooling_w,
             total_w,

@@ -104,7 +104,7 @@ class Quote(_Flags):
             return [f"Owning costs more than {rent}, even at full use."]
         cheaper = "owning" if self.utilization > share else "renting"
         return [
-            f"Owning beats {rent} above {share:.1%} utilisation, "
+            f"Owning beats {rent} above {share:.1%} utilization, "
             f"so at {self.utilization:.1%} {cheaper} is cheaper."
         ]
 

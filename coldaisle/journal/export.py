@@ -120,7 +120,7 @@ def _readable(frame: pl.DataFrame) -> pl.DataFrame:
 def _gpus(step: Step) -> Columns:
     gpus, quality = step.snapshot.gpus, step.recorded["gpu_quality"]
     proposal, approved = step.recorded["proposal"], step.recorded["approved"]
-    measured = ("temp_c", "memory_c", "margin_k", "power_w", "clock_mhz", "utilisation")
+    measured = ("temp_c", "memory_c", "margin_k", "power_w", "clock_mhz", "utilization")
     limits = ("throttling", "cap_w", "enforced_cap_w", "found_cap_w", "ceiling_mhz")
     return (
         _places(step.layout)

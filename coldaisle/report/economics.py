@@ -22,7 +22,7 @@ def economics_sections(
     notes = dict.fromkeys(note for one in columns.values() for note in one["notes"])
     meaning = (
         "Goodput counts the tokens of requests that kept their objective. A useful GPU-hour is "
-        "one at work, so slowing GPUs raises utilisation and resting them lowers it: to compare "
+        "one at work, so slowing GPUs raises utilization and resting them lowers it: to compare "
         "two ways of running, use the cost of tokens."
     )
     rows = words.rows(*columns.values())
@@ -46,7 +46,7 @@ def cost_page(quote: Quote, layout: Layout) -> Page:
     if quote.rental:
         curves.append(Curve("Renting", 100 * shares, np.full(len(shares), quote.rental)))
     given = " ".join(f"--{k.replace('_', '-')} {v:g}" for k, v in quote if v is not None)
-    at = f"at {quote.utilization:.0%} utilisation"
+    at = f"at {quote.utilization:.0%} utilization"
     return Page(
         title="What one GPU costs",
         badge="From the figures given: nothing was measured",
@@ -56,7 +56,7 @@ def cost_page(quote: Quote, layout: Layout) -> Page:
         sections={
             "Cost": [
                 Table("For one GPU", ("", ""), rows),
-                Plot("Cost of a useful GPU-hour", "USD", "Utilisation (%)", curves),
+                Plot("Cost of a useful GPU-hour", "USD", "Utilization (%)", curves),
             ],
             _FRONTIER: list(_frontier_parts(layout)),
         },

@@ -66,7 +66,7 @@ def gpu_view(frame: Frame, slot: int) -> View:
     layout, decision = frame.layout, frame.decision
     gpus, thermal = decision.screened.gpus, decision.thermal
     group, trusted = layout.servers[layout.gpu_server[slot]].group, gpus.quality[slot] == 0
-    readings = "temp_c", "memory_c", "power_w", "clock_mhz", "utilisation", "cap_w", "ceiling_mhz"
+    readings = "temp_c", "memory_c", "power_w", "clock_mhz", "utilization", "cap_w", "ceiling_mhz"
     times = "time_to_throttle_s", "time_to_throttle_low_s"
     return {
         "name": gpu_name(layout, slot),

@@ -85,7 +85,7 @@ class Custody:
         ceiling_mhz = self.held.ceiling_mhz
         if ceiling_mhz is None or (gpu.clock_mhz or 0) <= ceiling_mhz + _CEILING_SLACK_MHZ:
             self._over_ceiling_since_s, self._ignores_ceiling = math.inf, False
-        elif (gpu.utilisation is None or gpu.utilisation >= _BUSY) and self._ceiling_written:
+        elif (gpu.utilization is None or gpu.utilization >= _BUSY) and self._ceiling_written:
             self._over_ceiling_since_s = min(self._over_ceiling_since_s, now_s)
             self._ignores_ceiling = now_s - self._over_ceiling_since_s >= _CEILING_GRACE_S
             self._ceiling_written = not gpu.volatile

@@ -31,7 +31,7 @@ _MEASURED = (
     "margin_k",
     "power_w",
     "clock_mhz",
-    "utilisation",
+    "utilization",
     "throttling",
     "cap_w",
     "enforced_cap_w",

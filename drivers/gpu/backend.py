@@ -36,7 +36,7 @@ class Gpu(Struct, frozen=True, omit_defaults=True, gc=False):
     margin_k: float | None = None
     power_w: float | None = None
     clock_mhz: float | None = None
-    utilisation: float | None = None
+    utilization: float | None = None
     """0-1."""
     throttling: bool | None = None
     """Thermal slowdown only: a power cap at work is no fault."""

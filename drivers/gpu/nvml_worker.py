@@ -52,7 +52,7 @@ class _Device:
             margin_k=get(nv.nvmlDeviceGetMarginTemperature),
             power_w=_watts(get(nv.nvmlDeviceGetPowerUsage)),
             clock_mhz=get(nv.nvmlDeviceGetClockInfo, nv.NVML_CLOCK_SM),
-            utilisation=None if use is None else use.gpu / 100,
+            utilization=None if use is None else use.gpu / 100,
             throttling=None if reasons is None else bool(reasons & THERMAL_SLOWDOWN),
             cap_w=_watts(get(nv.nvmlDeviceGetPowerManagementLimit)),
             enforced_cap_w=_watts(get(nv.nvmlDeviceGetEnforcedPowerLimit)),

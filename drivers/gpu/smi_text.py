@@ -56,7 +56,7 @@ def _gpu(row: dict[str, str]) -> Gpu:
         row["name"][:100],
         "",
         margin_k=_number(row.get(_MARGIN, "")),
-        utilisation=None if percent is None else percent / 100,
+        utilization=None if percent is None else percent / 100,
         throttling=bool(int(reasons, 16) & THERMAL_SLOWDOWN) if known else None,
         persistent=persistent,
         volatile=not persistent,

@@ -144,7 +144,7 @@ class Samples:
         for field in QUANTITY_UNITS.keys() & frame.columns:
             value = pl.col(field)
             possible = value.is_between(*_POSSIBLE[QUANTITY_UNITS[field]])
-            if field == "utilisation":
+            if field == "utilization":
                 value = value / 100
             elif field == "throttling":
                 value = (value.cast(pl.Int64, strict=False) & THERMAL_SLOWDOWN) > 0

@@ -23,7 +23,7 @@ from coldaisle.drivers.logs.vocabulary import (
 
 SLOT, VALUE = "slot", "value"
 MAX_SERIES = 10_000
-_FIELD_BY_UNIT = {"C": "temp_c", "W": "power_w", "MHz": "clock_mhz", "%": "utilisation"}
+_FIELD_BY_UNIT = {"C": "temp_c", "W": "power_w", "MHz": "clock_mhz", "%": "utilization"}
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ QUANTITY_UNITS = {
     "margin_k": "C",
     "power_w": "W",
     "clock_mhz": "MHz",
-    "utilisation": "%",
+    "utilization": "%",
     "throttling": None,
     "cap_w": "W",
     "enforced_cap_w": "W",
@@ -91,7 +91,7 @@ _NAMES = {
     "clock_mhz": "clockssm smclock clocksm smclk smclocks clockssmclock clocksgraphics clocksgr "
     "graphicsclock clockgraphics clocksgraphicsclock pclk coreclock clock clk smfreq "
     "frequency freq",
-    "utilisation": "utilization utilisation util smutil smutilization utilsm gputl sm usage load "
+    "utilization": "utilization utilisation util smutil smutilization utilsm gputl sm usage load "
     "dutycycle",
     "throttling": "clockseventreasonsactive clocksthrottlereasonsactive clockseventreasons "
     "clocksthrottlereasons clockthrottlereasons throttlereasons throttlereason throttlemask dvcctr",

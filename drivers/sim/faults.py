@@ -23,7 +23,7 @@ _GPU_MEASUREMENTS = (
     "margin_k",
     "power_w",
     "clock_mhz",
-    "utilisation",
+    "utilization",
     "throttling",
 )
 _Readings = TypeVar("_Readings")

@@ -92,7 +92,7 @@ class Instruments:
             clock_mhz=np.maximum(
                 layout.gpu_max_mhz - steps * layout.gpu_step_mhz, layout.gpu_min_mhz
             ),
-            utilisation=np.rint(gpus["busy"] * 100) / 100,
+            utilization=np.rint(gpus["busy"] * 100) / 100,
             throttling=gpus["throttling"].copy(),
             cap_w=caps.cap_w,
             enforced_cap_w=caps.cap_w,

@@ -47,7 +47,7 @@ async def test_reads_default_and_custom_counters(exporter, active, holder):
         "power_w": [400.5, 401.5],
         "memory_c": [66, np.nan],
         "clock_mhz": [1980, 1980],
-        "utilisation": [0.87, 0.87],
+        "utilization": [0.87, 0.87],
         "margin_k": [-2, np.nan],
         "cap_w": [700, np.nan],
         "enforced_cap_w": [500, np.nan],
@@ -61,7 +61,7 @@ async def test_mig_copies_count_once(exporter):
     del exporter.gpus[0].values["GPU_UTIL"]
     async with watch_of(exporter) as watch:
         gpus = (await watch.until(seen)).gpus
-    assert gpus.power_w.tolist() == [400.5, 401.5] and np.isnan(gpus.utilisation[0])
+    assert gpus.power_w.tolist() == [400.5, 401.5] and np.isnan(gpus.utilization[0])
 
 
 @pytest.mark.parametrize("blank", [9223372036854775792, 140737488355328.0, 2147483634, "NaN", None])

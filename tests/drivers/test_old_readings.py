@@ -18,7 +18,7 @@ def export(table, layout, old, now_s):
     for server in layout.servers:
         gpus = {}
         for index, slot in enumerate(range(layout.gpu_count)[server.slots]):
-            names = ("temp_c", "memory_c", "power_w", "clock_mhz", "utilisation")
+            names = ("temp_c", "memory_c", "power_w", "clock_mhz", "utilization")
             values = {name: getattr(old.gpus, name)[slot] for name in names}
             gpus[old.gpus.uuid[slot]] = ExportedGpu(index, LAG_S, values)
         table.update(server, gpus, now_s)

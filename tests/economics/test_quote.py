@@ -35,10 +35,10 @@ def test_the_worked_example():
     assert all(text in cost({}).stdout for text in ("$1.243", "$1.776", "$0.197"))
 
 
-def test_at_the_break_even_utilisation_owning_costs_the_rent():
+def test_at_the_break_even_utilization_owning_costs_the_rent():
     share = figures(rental=2.5)["break_even_utilization"]
     assert figures(utilization=share)["usd_per_gpu_hour"] == pytest.approx(2.5)
-    assert "above 49.7% utilisation, so at 70.0% owning" in cost({"rental": 2.5}).stdout
+    assert "above 49.7% utilization, so at 70.0% owning" in cost({"rental": 2.5}).stdout
     assert "even at full use" in cost({"rental": 1}).stdout
 
 

@@ -78,7 +78,7 @@ def test_a_changed_input_is_detected(tmp_path):
 
 def test_a_later_release_opens_an_old_journal(tmp_path):
     def older_step(step):
-        del step["snapshot"]["gpus"]["utilisation"], step["approved"]["share_w"]
+        del step["snapshot"]["gpus"]["utilization"], step["approved"]["share_w"]
         step["snapshot"]["since_removed"] = np.ones(3)
         if step["plan"]:
             del step["plan"]["clock"]
@@ -92,7 +92,7 @@ def test_a_later_release_opens_an_old_journal(tmp_path):
     rewrite(run.path, "step", older_step)
     rewrite(run.path, "checkpoint", older_checkpoint)
     replayed = list(replay_journal(run.path))
-    assert len(replayed) == 40 and np.isnan(replayed[-1].step.snapshot.gpus.utilisation).all()
+    assert len(replayed) == 40 and np.isnan(replayed[-1].step.snapshot.gpus.utilization).all()
     assert "cold start" in replayed[0].notes[0] and "interlock" in replayed[0].notes[0]
     assert any("Plan.clock" in note for r in replayed for note in r.notes)
 

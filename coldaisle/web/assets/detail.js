@@ -26,7 +26,7 @@ async function gpuDetail(gpu, status) {
     h("div.figures",
       tile("Margin", kelvin(gpu.margin_k), gpu.margin_k !== null && ["throttles: ", outlook(gpu)]),
       tile("Core", figure(gpu.temp_c, "°C"), `memory ${figure(gpu.memory_c, "°C")}`),
-      tile("Power", figure(gpu.power_w, "W"), `${percent(gpu.utilisation)} busy`),
+      tile("Power", figure(gpu.power_w, "W"), `${percent(gpu.utilization)} busy`),
       tile("Clock", figure(gpu.clock_mhz, "MHz"))),
     h("p", h("b", status.mode === "active" ? "Why: " : "If it were writing: "), gpu.reason, overruled(gpu)),
     table(["", "Power cap", "Clock ceiling"], [

@@ -102,7 +102,7 @@ class _Gpus:
                 power_w=round(float(shown.power_w[slot]), 3),
                 # A new ceiling shows at once, as on a GPU, and not at the next second.
                 clock_mhz=float(np.fmin(shown.clock_mhz[slot], self._live.ceiling_mhz[slot])),
-                utilisation=float(shown.utilisation[slot]),
+                utilization=float(shown.utilization[slot]),
                 throttling=bool(shown.throttling[slot]),
                 cap_w=float(cap_w[slot]),
                 enforced_cap_w=float(cap_w[slot]),

@@ -148,7 +148,7 @@ async def test_shadow_fills_every_field_and_only_gets(rig):
         "margin_k": 27,
         "power_w": 500,
         "clock_mhz": 1980,
-        "utilisation": 1,
+        "utilization": 1,
         "throttling": 1,
         "cap_w": 700,
         "enforced_cap_w": 500,

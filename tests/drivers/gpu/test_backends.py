@@ -41,7 +41,7 @@ async def test_it_reads_everything(backend, gpus):
         margin_k=-2,
         power_w=500,
         clock_mhz=1980,
-        utilisation=1,
+        utilization=1,
         throttling=True,
         cap_w=700,
         enforced_cap_w=500,

@@ -271,7 +271,7 @@ def test_other_quantities(tmp_path):
         "power_w": [690, 600],
         "cap_w": [700, 650],
         "clock_mhz": [1980, 1500],
-        "utilisation": [0.97, 1],
+        "utilization": [0.97, 1],
         "throttling": [0, 1],
     }
 

@@ -147,7 +147,7 @@ def test_a_job_goes_at_the_pace_of_its_slowest_gpu(hall_for):
     hall.force(clock_mhz=clock_mhz)
     hall.advance(50)
     assert hall.totals().opaque_speed == pytest.approx(0.5)
-    assert hall.read().gpus.utilisation[job].tolist() == [0.5] * 15 + [1]
+    assert hall.read().gpus.utilization[job].tolist() == [0.5] * 15 + [1]
 
 
 @pytest.mark.parametrize(
