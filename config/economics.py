@@ -82,7 +82,7 @@ class Economics(Section):
     carbon_kg_per_kwh: Carbon | None = None
     timezone: Annotated[str, AfterValidator(_check_zone)] = "UTC"
     periods: Annotated[tuple[Period, ...], Field(max_length=1000)] = ()
-    minimise: Literal["energy", "cost", "carbon"] | None = None
+    minimize: Literal["energy", "cost", "carbon"] | None = None
     """By default cost if a period has a price, else carbon if there are periods, else energy."""
 
     @model_validator(mode="after")
@@ -91,13 +91,13 @@ class Economics(Section):
             if getattr(self, key) is None:
                 if any(getattr(period, key) is not None for period in self.periods):
                     raise ValueError(f"needs {key}, for the hours outside its periods")
-                if self.minimise == aim:
-                    raise ValueError(f'needs {key}, since minimise is "{aim}"')
+                if self.minimize == aim:
+                    raise ValueError(f'needs {key}, since minimize is "{aim}"')
         return self
 
     @property
     def aim(self) -> Literal["energy", "cost", "carbon"]:
         """What the planner minimises."""
         if any(period.price_usd_per_kwh is not None for period in self.periods):
-            return self.minimise or "cost"
-        return self.minimise or ("carbon" if self.periods else "energy")
+            return self.minimize or "cost"
+        return self.minimize or ("carbon" if self.periods else "energy")

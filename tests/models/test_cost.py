@@ -47,9 +47,9 @@ def test_the_planner_is_given_the_rate_of_its_aim_and_never_zero():
     times_s = [at("2026-07-10 09:00"), at("2026-07-11 12:00"), at("2026-07-13 01:00")]
     dear, usual, free = Tariff(Economics(**BERLIN)).weight(times_s)
     assert (dear / usual, free) == (pytest.approx(3), 0.1)
-    carbon = Tariff(Economics(**BERLIN, minimise="carbon")).weight(times_s)
+    carbon = Tariff(Economics(**BERLIN, minimize="carbon")).weight(times_s)
     assert carbon == pytest.approx(np.array([0.4, 0.1, 0.4]) / 0.35)
-    for flat in (Economics(), Economics(**BERLIN, minimise="energy")):
+    for flat in (Economics(), Economics(**BERLIN, minimize="energy")):
         assert (Tariff(flat).weight(times_s).tolist(), Tariff(flat).varies) == ([1, 1, 1], False)
 
 
@@ -76,7 +76,7 @@ def test_a_schedule_survives_being_written_and_read(tmp_path):
     [
         ({"timezone": "Berlin"}, "timezone", "Europe/Berlin"),
         ({"carbon_kg_per_kwh": 400}, "carbon_kg_per_kwh", "less than"),
-        ({"minimise": "cost"}, "", "needs price_usd_per_kwh"),
+        ({"minimize": "cost"}, "", "needs price_usd_per_kwh"),
         ({"periods": [{"price_usd_per_kwh": 1}]}, "", "hours outside its periods"),
         ({"periods": [{"start": "08:00"}]}, "periods[0]", "needs price"),
         ({"periods": [{"end": "25:00"}]}, "periods[0].end", "time of day"),
