@@ -6,11 +6,8 @@ from typing import Annotated
 
 import typer
 
-from coldaisle.cli.address import parse_listen
-from coldaisle.cli.calibrate import ModelFile, StepTest
+from coldaisle.cli.options import JsonLogs, ModelFile, StepTest, parse_listen
 from coldaisle.config.errors import InputError
-
-JsonLogs = Annotated[bool, typer.Option("--json-logs", help="Log JSON lines instead of text.")]
 
 
 def run(

@@ -11,7 +11,7 @@ from typing import Any
 import aiohttp
 
 from coldaisle.config.errors import InputError, RunError
-from coldaisle.web.text import plain
+from coldaisle.terminal import plain
 
 SOCKET = "control.sock"
 _READ_S, _ORDER_S = 15.0, 120.0

@@ -7,7 +7,7 @@ import msgspec
 
 from coldaisle.config.errors import InputError
 from coldaisle.models.commands import Event, Job, Limit
-from coldaisle.web.text import plain
+from coldaisle.terminal import plain
 
 _VERSION = 1
 MOST_KW = 2e6

@@ -1,8 +1,9 @@
 """The API's answers as text for a terminal. It works from the JSON alone."""
 
-from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from collections.abc import Iterator
 from typing import Any
+
+from coldaisle.terminal import as_lines, moment
 
 _View = dict[str, Any]
 _MODES = {
@@ -11,19 +12,6 @@ _MODES = {
     "held": "HELD (nothing is written until `coldaisle resume`)",
     "standby": "STANDBY (nothing is written from here)",
 }
-
-
-def plain(text: str) -> str:
-    """With escapes in place of whatever a terminal would obey, or that would forge a line."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def moment(time_s: float) -> str:
-    return f"{datetime.fromtimestamp(time_s, UTC):%Y-%m-%d %H:%M:%S}Z"
-
-
-def as_lines(lines: Iterable[str]) -> str:
-    return "\n".join(map(plain, lines))
 
 
 def hold_line(hold: _View) -> str:
