@@ -97,6 +97,8 @@ class Figures:
     carbon_kg: float | None
     carbon_g_per_million_tokens: float | None
     energy_usd: float | None
+    total_usd: float | None
+    """Capital, facility and energy."""
     usd_per_gpu_hour: float | None
     """For each useful hour."""
     usd_per_million_tokens: float | None
@@ -136,6 +138,7 @@ def figures(economics: Economics, operation: Operation, hours: float) -> Figures
         carbon_kg=_known(energy_kwh * operation.kg_per_kwh),
         carbon_g_per_million_tokens=_ratio(serving_w * operation.kg_per_kwh, million_tokens),
         energy_usd=_known(energy * hours),
+        total_usd=_known(usd * hours),
         usd_per_gpu_hour=_ratio(usd, operation.useful_gpus),
         usd_per_million_tokens=_ratio(serving_usd, million_tokens),
         break_even_utilization=_ratio(
