@@ -16,11 +16,11 @@ from coldaisle.models.commands import Event, Proposal
 from coldaisle.models.snapshot import Holder
 from coldaisle.safety.approved import Approved
 from coldaisle.safety.verdict import Verdict
+from coldaisle.terminal import moment
 from coldaisle.web.frame import Frame
 from coldaisle.web.moves import gpu_moves, setting_reason
 from coldaisle.web.standing import NotFoundError
 from coldaisle.web.status import View, gpu_name
-from coldaisle.web.text import moment
 from coldaisle.web.views import HOLDERS, gpu_view, zones_view
 
 _EVENTS_SHOWN, _EVENTS_FOR_S = 10, 1800.0
