@@ -1,4 +1,4 @@
-# kube-scheduler --config kube-scheduler.yaml, beside `coldaisle run --listen 127.0.0.1:9000`.
+# kube-scheduler --config kube-scheduler.yaml, beside `coldaisle run --listen 127.0.0.1:9476`.
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
 clientConnection:
@@ -6,7 +6,7 @@ clientConnection:
 # By default a large cluster is only sampled, and the best row may not be in the sample.
 percentageOfNodesToScore: 100
 extenders:
-  - urlPrefix: http://127.0.0.1:9000/api/v1/placement/kubernetes
+  - urlPrefix: http://127.0.0.1:9476/api/v1/placement/kubernetes
     # Leave filterVerb out for advice alone: coldaisle then never keeps a pod waiting.
     filterVerb: filter
     prioritizeVerb: prioritize

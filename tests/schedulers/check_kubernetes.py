@@ -13,7 +13,7 @@ from coldaisle.models.commands import Limit, Orders
 from tests.support.needs import ROOT, need_program
 from tests.support.placement import NAMES, pod, serving
 
-API, TOKEN, GATEWAY_PORT = "https://127.0.0.1:6443", "for-this-test", 9000
+API, TOKEN, GATEWAY_PORT = "https://127.0.0.1:6443", "for-this-test", 9476
 PODS = "/api/v1/namespaces/default/pods"
 
 
