@@ -3,6 +3,8 @@
 A group index of -1 means "in no group". NaN is skipped, and an empty group gives NaN.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +19,16 @@ def missing(count: int) -> Floats:
     result = np.empty(count)
     result.fill(np.nan)  # A third of the time of np.full.
     return result
+
+
+def some(values: NDArray[Any]) -> bool:
+    """`values.any()`, in a quarter of the time for flags. Not for floats, where it is slower."""
+    return bool(np.count_nonzero(values))
+
+
+def every(flags: Bools) -> bool:
+    """`flags.all()`, in a quarter of the time."""
+    return bool(np.count_nonzero(flags) == flags.size)
 
 
 def group_sum(values: Floats | Bools, group: Ints, count: int) -> Floats:

@@ -54,6 +54,16 @@ class InterlockState:
     alarms: Alarms
 
 
+@dataclass(frozen=True)
+class Allowance:
+    limit_w: Floats
+    """Each budget's limit."""
+    available_w: Floats
+    """For each budget, the watts that all the GPUs beneath it may share."""
+    cooling_w: Floats
+    """The heat that each zone's cooling can remove. Infinite for no limit."""
+
+
 class Interlock:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -122,6 +132,13 @@ class Interlock:
         """For each budget, the watts that all the GPUs beneath it may share. Changes nothing."""
         limit_w = self.limit_w(screened, orders)
         return self._tree.room(screened, limit_w, self._tree.meter_w(screened)).now_w
+
+    def bounds(self, screened: Snapshot, orders: Orders = _NO_ORDERS) -> Allowance:
+        """The limits as `review` will find them in this step. Changes nothing."""
+        limits = self._limits.update(self.state.limits, screened, orders.limits)
+        limit_w, cooling_w = self._limits.in_force_w(limits)
+        room = self._tree.room(screened, limit_w, self._tree.meter_w(screened))
+        return Allowance(limit_w, room.now_w, cooling_w)
 
     def review(
         self, screened: Snapshot, proposal: Proposal, orders: Orders = _NO_ORDERS

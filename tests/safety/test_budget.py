@@ -45,7 +45,7 @@ def test_the_watts_available(changes, meter_w, expected_w):
     rig = Rig(TIGHT | changes)
     rig.set(METER, meter_w)
     before = rig.interlock.state
-    assert_allclose(rig.interlock.available_w(rig.screened()), [expected_w], atol=0.1)
+    assert_allclose(rig.interlock.bounds(rig.screened()).available_w, [expected_w], atol=0.1)
     assert rig.interlock.state is before
 
 

@@ -115,7 +115,7 @@ def test_no_proposal_or_reading_gets_an_unsafe_write_through(site, seed, fault_r
         )
         with warnings.catch_warnings(action="error"):
             screened = rig.screen.apply(snapshot)
-            available_w = rig.interlock.available_w(screened)
+            available_w = rig.interlock.bounds(screened).available_w
             orders = Orders(("*",) if rng.random() < 0.1 else ())
             approved = rig.interlock.review(screened, proposal, orders)
         check_cooling(layout, screened, approved, rig.interlock.trips)

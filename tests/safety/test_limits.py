@@ -24,7 +24,7 @@ def order(rig, *limits):
 def test_a_limit_binds_in_its_own_step_and_stands_until_it_is_lifted():
     rig = Rig(UNMETERED)
     orders = Orders(limits=(Limit(ROW, 4800),))
-    assert rig.interlock.available_w(rig.screened(), orders) == 2400
+    assert rig.interlock.bounds(rig.screened(), orders).available_w == 2400
     assert rig.interlock.limits == ()
     assert_allclose(order(rig, *orders.limits).cap_w, 300)
     assert_allclose(rig.run(20, cap_w=700, hand_back=True).cap_w, 300)
@@ -77,9 +77,9 @@ def test_the_lowest_of_site_bms_and_operator_is_in_force(steps):
         ordered |= {key: watts} if valid else {}
         screened, orders = rig.screened(100), Orders(limits=(Limit(key, watts),))
         limit_w = min(8000, last_w, ordered[ROW])
-        assert rig.interlock.limit_w(screened, orders).tolist() == [limit_w]
-        cooling_w = rig.interlock.cooling_limit_w(screened, orders)
-        assert cooling_w.tolist() == [inf, min(last_w, ordered[ZONE])]
+        bounds = rig.interlock.bounds(screened, orders)
+        assert bounds.limit_w.tolist() == [limit_w]
+        assert bounds.cooling_w.tolist() == [inf, min(last_w, ordered[ZONE])]
         approved = rig.interlock.review(screened, FLAT_OUT, orders)
         assert np.fmin(approved.cap_w, 700).sum() <= max(limit_w - 2400, 1600) + 1e-3
         assert valid != any(event.kind == "limit_refused" for event in approved.events)
