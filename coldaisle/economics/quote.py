@@ -86,6 +86,7 @@ class Quote(_Flags):
         result = self.as_json()
         yearly = {
             "Energy, kWh": "Energy, kWh a year",
+            "Cost in all": "In all, USD a year",
             "Cost of the energy": "Energy, USD a year",
             "Carbon, kg CO₂e": "Carbon, kg CO₂e a year",
         }

@@ -40,6 +40,7 @@ _ROWS = (
     ("Goodput, tokens/s per MW", "goodput_tokens_per_s_per_mw", amount),
     ("PUE", "pue", "{:.3f}".format),
     ("Utilization", "utilization", "{:.1%}".format),
+    ("Cost in all", "total_usd", usd),
     ("Cost of a useful GPU-hour", "usd_per_gpu_hour", usd),
     ("Cost of a million tokens", "usd_per_million_tokens", usd),
     ("Cost of the energy", "energy_usd", usd),

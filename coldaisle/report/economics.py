@@ -20,11 +20,7 @@ def economics_sections(
 ) -> dict[str, list[Part]]:
     """`columns` are figures of `models.cost`, with their `notes`, by heading."""
     notes = dict.fromkeys(note for one in columns.values() for note in one["notes"])
-    meaning = (
-        "Goodput counts the tokens of requests that kept their objective. A useful GPU-hour is "
-        "one at work, so slowing GPUs raises utilization and resting them lowers it: to compare "
-        "two ways of running, use the cost of tokens."
-    )
+    meaning = f"Goodput counts the tokens of requests that kept their objective. {words.COMPARING}"
     rows = words.rows(*columns.values())
     known = [row for row in rows if set(row[1:]) != {"unknown"}]
     unknown = "; ".join(row[0] for row in rows if row not in known)

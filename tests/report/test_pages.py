@@ -83,6 +83,10 @@ def test_a_simulation_draws_the_power_that_it_totals(tmp_path):
         power_kw = [value for value in line["value"] if value]
         total_kwh = result["controllers"][line["name"]]["total_energy_kwh"]
         assert 0.1 * sum(power_kw) / len(power_kw) == pytest.approx(total_kwh, rel=0.03)
+    ours, static = (one["economics"] for one in result["controllers"].values())
+    saved_usd = 0.08 * (static["energy_kwh"] - ours["energy_kwh"])
+    assert static["total_usd"] - ours["total_usd"] == pytest.approx(saved_usd)
+    assert "use the cost in all or of tokens" in html
 
 
 def test_no_input_is_overwritten_and_a_failure_leaves_the_old_report(tmp_path):
