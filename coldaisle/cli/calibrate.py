@@ -77,6 +77,3 @@ def calibrate(
     else:
         kept = f"{sum(fit.kept for fit in result.fits)} of {len(result.fits)} fits kept"
         print(describe(result), f"{kept}, and {len(result.gpus):,} GPUs' own figures", sep="\n")
-
-
-from coldaisle.cli.options import ModelFile as ModelFile, StepTest as StepTest  # noqa

@@ -136,7 +136,7 @@ def test_a_gpu_in_a_gap_has_no_temperature_and_no_score(replay, tmp_path):
 def test_text_from_a_log_stays_text(replay, command, tmp_path):
     path = write(tmp_path, table(heating(3, step_load, gpu="=[b]\x1bc")))
     assert replay(path)[1]["gpu"][0] == "'=[b]\x1bc"
-    assert "=[b]?c" in command(path)
+    assert r"=[b]\x1bc" in command(path)
 
 
 def test_out_harms_no_file(command, tmp_path):
