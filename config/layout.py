@@ -12,6 +12,7 @@ import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats, Ints, group_sum, spread
 from coldaisle.config.compute import GpuType, ServerGroup
+from coldaisle.config.envelope import envelope_of
 from coldaisle.config.facility import Lever
 from coldaisle.config.instances import short_name
 from coldaisle.config.names import expand_names
@@ -61,6 +62,10 @@ class Layout:
         self.actuators = actuators_of(site)
         self.unit_zone = _indices(self.zones, (unit.zone for unit in site.units.values()))
         self.zone_is_liquid = np.array([z.medium == "liquid" for z in site.zones.values()], bool)
+        envelopes = [envelope_of(zone) for zone in site.zones.values()]
+        self.zone_aim_c = np.array([envelope.inlet_max_c for envelope in envelopes], float)
+        """What control keeps the hottest inlet under."""
+        self.zone_trip_c = np.array([envelope.inlet_trip_c for envelope in envelopes], float)
 
         groups = [server.group for server in self.servers]
         self.server_zone = _indices(self.zones, (group.zone for group in groups))

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats, Ints
-from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.models.commands import Event, Proposal, Why
@@ -83,7 +82,6 @@ def _stages(layout: Layout) -> list[_Stage]:
 class StepTest:
     def __init__(self, layout: Layout) -> None:
         self._layout, self._stages = layout, _stages(layout)
-        self._aim_c = np.array([envelope_of(z).inlet_max_c for z in layout.site.zones.values()])
         self.state = StepTestState()
 
     def start(self) -> None:
@@ -163,7 +161,7 @@ class StepTest:
         coldest_c = np.maximum([a.low for a in actuators], dry_c.max(initial=-np.inf))
         if (base_c - _STEP_K >= coldest_c).all():
             return -_STEP_K
-        spare_k = (self._aim_c - hottest_inlet_c(layout, snapshot))[stage.zones].min()
+        spare_k = (layout.zone_aim_c - hottest_inlet_c(layout, snapshot))[stage.zones].min()
         fits = (base_c + _STEP_K <= [min(a.high, a.unattended) for a in actuators]).all()
         return _STEP_K if fits and spare_k >= _STEP_K + _INLET_SPARE_K else 0.0
 
@@ -176,7 +174,7 @@ class StepTest:
         if not (thermal.headroom_k[stage.warmed] >= least_k).all():
             return f"a GPU is within {least_k:g} K of its throttle point, or is unread"
         sensed = stage.zones[np.isin(stage.zones, layout.inlet_sensors[1])]
-        over_k = (hottest_inlet_c(layout, snapshot) - self._aim_c)[sensed]
+        over_k = (hottest_inlet_c(layout, snapshot) - layout.zone_aim_c)[sensed]
         if not (over_k <= (0 if starting else _INLET_SPARE_K)).all():
             return "an inlet is above its aim, or is unread"
         waiting = snapshot.serving.waiting[stage.warmed[layout.instance_first_gpu]]

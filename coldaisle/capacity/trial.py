@@ -8,7 +8,6 @@ from typing import Literal
 import numpy as np
 
 from coldaisle.capacity.limits import Limits
-from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
 from coldaisle.config.site import Site
 from coldaisle.drivers.sim.hall import Hall
@@ -154,8 +153,7 @@ class _Judge:
         self._limits = Limits(layout)
         equal = trial.policy == "equal_caps"
         self.caps_w = self._limits.equal_caps_w(trial.slack) if equal else None
-        trips_c = [envelope_of(zone).inlet_trip_c for zone in layout.site.zones.values()]
-        self._trip_c = np.array([*trips_c, np.inf])
+        self._trip_c = np.append(layout.zone_trip_c, np.inf)
         self._fullest = np.zeros(len(self._limits.watts))
         self._sampled_s = self._over_trip_s = 0.0
         self._excused_s: float | None = None

@@ -147,7 +147,7 @@ def _margins(
             problems.append(sentence.format(names[tightest], -spare[tightest]))
         return float(spare[tightest])
 
-    aim_c = np.array([envelope_of(zone).inlet_max_c for zone in layout.site.zones.values()])
+    aim_c = layout.zone_aim_c
     cooling_kw = (beliefs.room.capacity_w - steady.zone_heat_w) / 1e3
     margins = Margins(
         float(steady.heat.steady_headroom_k(steady.gpu_w)[mine].min()),
