@@ -76,11 +76,9 @@ class Loop:
         self, snapshot: Snapshot, plan: Plan | None = None, orders: Orders = _NO_ORDERS
     ) -> Decision:
         screened, thermal = self.observe(snapshot)
-        bounds = Bounds(
-            self.interlock.available_w(screened, orders),
-            self.interlock.limit_w(screened, orders) < self.layout.budget_limit_w,
-            self.interlock.cooling_limit_w(screened, orders),
-        )
+        allowed = self.interlock.bounds(screened, orders)
+        cut = allowed.limit_w < self.layout.budget_limit_w
+        bounds = Bounds(allowed.available_w, cut, allowed.cooling_w)
         announced = self.controller.jobs.take(screened.time_s, orders)
         proposal, request, events = self.controller.step(screened, thermal, bounds, plan)
         proposal, tested = self.step_test.step(screened, thermal, proposal)

@@ -77,12 +77,12 @@ class Frame:
     @cached_property
     def budget_limit_w(self) -> Floats:
         """Each budget's, with the BMS's and the operators' limits."""
-        return self.loop.interlock.limit_w(self.decision.screened)
+        return self.loop.interlock.bounds(self.decision.screened).limit_w
 
     @cached_property
     def cooling_limit_w(self) -> Floats:
         """The heat that each zone's cooling is said to remove. Infinite if nobody says."""
-        return self.loop.interlock.cooling_limit_w(self.decision.screened)
+        return self.loop.interlock.bounds(self.decision.screened).cooling_w
 
     @cached_property
     def meter_w(self) -> Floats:

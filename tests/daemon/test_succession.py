@@ -30,7 +30,7 @@ def test_a_lowered_budget_binds_at_once(tmp_path):
     new, old = succeed(tmp_path, {"budgets.row-a.limit_kw": 100})
     assert new.state.estimator is old.state.estimator
     blind = Snapshot.blank(new.layout, 2.0)
-    assert new.interlock.available_w(blind)[1] == 100e3 - 16 * 2400
+    assert new.interlock.bounds(blind).available_w[1] == 100e3 - 16 * 2400
 
 
 def test_added_servers_start_a_loop_of_the_new_size(tmp_path):

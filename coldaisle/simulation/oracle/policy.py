@@ -46,7 +46,7 @@ class Oracle(Contender):
         proposal = Proposal(
             turned(missing(actuators), self._dials, self._position),
             ("",) * actuators,
-            self._caps(weight, self._interlock.available_w(screened)),
+            self._caps(weight, self._interlock.bounds(screened).available_w),
             clock_mhz,
             np.zeros(layout.gpu_count, np.uint8),
             steering=Steering(weight, missing(count), missing(count), np.zeros(count, np.uint8)),
