@@ -57,6 +57,7 @@ def test_tokens_bear_only_the_cost_of_the_gpus_that_serve_them():
     economics = Economics(capex_usd_per_gpu=8760, life_years=1)
     hall = Operation(10, 5, 8000, 2000, 0.5, np.nan, 1000, 0.9, 0.4, 0.2)
     result = figures(economics, hall, hours=2)
+    assert result.total_usd == pytest.approx((10 + 5) * 2)
     assert result.usd_per_gpu_hour == pytest.approx((10 + 5) / 5)
     assert result.usd_per_million_tokens == pytest.approx((4 + 1) / 3.6)
     assert (result.tokens_per_joule, result.pue, result.energy_usd) == (0.5, 1.25, 10)
