@@ -17,6 +17,7 @@ from coldaisle.drivers.probe import ProbeResult
 from coldaisle.drivers.prometheus import look_at_fleets
 from coldaisle.drivers.serving import probe_serving
 from coldaisle.models.snapshot import Quality, ServingReadings, Snapshot
+from coldaisle.terminal import first_few
 
 # In control periods. A change of layout reconnects every driver, so changes are made in batches.
 _SETTLE = 3
@@ -101,8 +102,7 @@ def _blank(readings: ServingReadings, instances: list[int]) -> None:
 
 
 def _some(names: set[str]) -> str:
-    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
-    return ", ".join(sorted(names)[:10]) + more
+    return first_few(sorted(names), 10)
 
 
 async def probe_instances(layout: Layout) -> list[ProbeResult]:

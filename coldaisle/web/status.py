@@ -11,6 +11,7 @@ from coldaisle.models.snapshot import Holder, Quality
 from coldaisle.safety.alarms import Alarm
 from coldaisle.safety.budget import other_load_w
 from coldaisle.safety.verdict import Verdict
+from coldaisle.terminal import first_few
 from coldaisle.web.board import Board
 from coldaisle.web.frame import Frame
 from coldaisle.web.history import OBJECTIVES, History
@@ -126,8 +127,7 @@ def _concern(level: str, text: str) -> View:
 
 
 def _some(names: list[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
+    return first_few(names, _NAMES_SHOWN)
 
 
 def _own_concerns(board: Board, standing: View) -> list[View]:
