@@ -29,7 +29,7 @@ class ScrapeError(Exception):
     """No usable reading. The message is fit for a log: it never holds a secret."""
 
 
-class NoAnswerError(ScrapeError):
+class SilenceError(ScrapeError):
     """Silence, as opposed to a wrong answer. The last reading stands, and ages."""
 
 
@@ -80,12 +80,12 @@ class HttpClient:
             async with asyncio.timeout(self._access.timeout_s):
                 return await self._request(method, URL(url), max_bytes, data, headers)
         except TimeoutError:
-            raise NoAnswerError(f"no answer within {self._access.timeout_s:g} s") from None
+            raise SilenceError(f"no answer within {self._access.timeout_s:g} s") from None
         except aiohttp.ClientConnectorCertificateError as error:
             cause = error.certificate_error
-            raise NoAnswerError(f"untrusted certificate ({cause}): check ca_file") from None
+            raise SilenceError(f"untrusted certificate ({cause}): check ca_file") from None
         except (aiohttp.ClientConnectionError, OSError) as error:
-            raise NoAnswerError(str(error) or type(error).__name__) from None
+            raise SilenceError(str(error) or type(error).__name__) from None
         # The texts of these two can quote the URL, and a password with it.
         except ValueError:
             raise ScrapeError("the URL is not valid, or has a password as well as a file") from None
@@ -139,7 +139,7 @@ def _fenced(fence: Fence) -> aiohttp.TraceConfig:
         _session: object, _context: object, request: aiohttp.TraceRequestHeadersSentParams
     ) -> None:
         if request.method != "GET" and not fence():
-            raise NoAnswerError(DEPOSED)
+            raise SilenceError(DEPOSED)
 
     trace = aiohttp.TraceConfig()
     trace.on_request_headers_sent.append(check)  # Despite its name, just before they are.
@@ -148,7 +148,7 @@ def _fenced(fence: Fence) -> aiohttp.TraceConfig:
 
 def status_error(status: int) -> ScrapeError:
     hint = _STATUS_HINTS.get(status)
-    kind = NoAnswerError if status >= 500 or status == 429 else ScrapeError
+    kind = SilenceError if status >= 500 or status == 429 else ScrapeError
     return kind(f"HTTP {status}: {hint}" if hint else f"HTTP {status}")
 
 

@@ -28,7 +28,7 @@ from coldaisle.drivers.dcgm_table import (
 from coldaisle.drivers.exposition import Sample
 from coldaisle.drivers.faults import Faults
 from coldaisle.drivers.pods import POD_LABELS, follows_pods
-from coldaisle.drivers.polling import HttpClient, NoAnswerError, ScrapeError, poll_forever
+from coldaisle.drivers.polling import HttpClient, ScrapeError, SilenceError, poll_forever
 from coldaisle.drivers.probe import ProbeResult
 from coldaisle.drivers.promql import QueryApi, Series, matchers
 from coldaisle.models.snapshot import Quality, Snapshot
@@ -196,7 +196,7 @@ class PrometheusSource:
             self._value[i] = _convert(point, raw)
         except ScrapeError as error:
             self._faults.report(key, str(error))
-            if not isinstance(error, NoAnswerError):
+            if not isinstance(error, SilenceError):
                 self._value[i], self._quality[i] = np.nan, Quality.FAULT
         else:
             self._faults.report(key, None)

@@ -16,7 +16,7 @@ from coldaisle.drivers.base import Clock
 from coldaisle.drivers.engine_page import GAUGES, HISTOGRAMS, TOKENS, EnginePage, read_engine_page
 from coldaisle.drivers.exposition import MAX_PAGE_BYTES
 from coldaisle.drivers.faults import Faults
-from coldaisle.drivers.polling import HttpClient, NoAnswerError, ScrapeError, poll_forever
+from coldaisle.drivers.polling import HttpClient, ScrapeError, SilenceError, poll_forever
 from coldaisle.drivers.probe import ProbeResult
 from coldaisle.models.snapshot import LatencyCounters, Quality, Snapshot
 
@@ -79,7 +79,7 @@ class ServingSource:
             page = await _scrape(client, self._layout.site, instance, offset)
         except ScrapeError as error:
             self._faults.report(instance.key, str(error))
-            if not isinstance(error, NoAnswerError):
+            if not isinstance(error, SilenceError):
                 self._values[i], self._quality[i] = np.nan, Quality.FAULT
         else:
             self._faults.report(instance.key, None)

@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from coldaisle.config.http import HttpAccess
-from coldaisle.drivers.polling import HttpClient, NoAnswerError, ScrapeError
+from coldaisle.drivers.polling import HttpClient, ScrapeError, SilenceError
 from tests.support.exporter import PageServer
 from tests.support.needs import need_program
 
@@ -70,7 +70,7 @@ async def test_limits_time_and_unpacked_size():
         with pytest.raises(ScrapeError, match="larger than"):
             await get(server.url)
         server.delay_s = 30
-        with pytest.raises(NoAnswerError, match=r"within 0\.1 s"):
+        with pytest.raises(SilenceError, match=r"within 0\.1 s"):
             await get(server.url, timeout_s=0.1)
 
 
