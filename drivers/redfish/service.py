@@ -67,7 +67,7 @@ class Service:
             return reply
         error_of_status = polling.status_error(reply.status)
         # 412: the resource changed after it was read, so the write is worth trying again soon.
-        passing = isinstance(error_of_status, polling.NoAnswerError) or reply.status == 412
+        passing = isinstance(error_of_status, polling.SilenceError) or reply.status == 412
         cause = f"{error_of_status}{_explanation(reply.body)}"
         raise NoAnswerError(cause) if passing else RefusedError(cause)
 
