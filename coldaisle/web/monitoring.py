@@ -160,7 +160,7 @@ def _hall(frame: Frame) -> Iterator[Metric]:
         ("inlet_celsius", "The hottest inlet, or a loop's supply.", frame.inlet_c),
         ("inlet_aim_celsius", "What control keeps it under.", [e.inlet_max_c for e in envelopes]),
         ("inlet_trip_celsius", "Where it trips.", [e.inlet_trip_c for e in envelopes]),
-        ("fail_safe", "1 in fail-safe.", [zone.fail_safe for zone in frame.interlock.zones]),
+        ("fail_safe", "1 in fail-safe.", frame.interlock.zones.fail_safe.tolist()),
     ):
         yield _each(f"zone_{name}", meaning, "zone", layout.zones, values)
     for name, meaning, values in (

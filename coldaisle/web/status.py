@@ -88,8 +88,8 @@ def status_view(board: Board) -> View:
 
 
 def fail_safe_zones(frame: Frame) -> list[str]:
-    zones = zip(frame.layout.zones, frame.interlock.zones, strict=True)
-    return [name for name, zone in zones if zone.fail_safe]
+    zones = zip(frame.layout.zones, frame.interlock.zones.fail_safe, strict=True)
+    return [name for name, fail_safe in zones if fail_safe]
 
 
 def _step_view(frame: Frame) -> View:
@@ -184,7 +184,7 @@ def _concerns(frame: Frame) -> list[View]:
     hot = warm & (frame.inlet_c > trips_c - _NEAR_TRIP_K)
     budgets = [f"budgets.{name}" for name in layout.budgets]
     unmetered_over = np.isnan(frame.meter_w) & (frame.budget_w > frame.budget_limit_w)
-    refused = [not zone.permitted for zone in frame.interlock.zones]
+    refused = (~frame.interlock.zones.permitted).tolist()
     found = []
 
     def add(level: str, text: str, among: Any, names: list[str] | None = None) -> None:
@@ -193,7 +193,7 @@ def _concerns(frame: Frame) -> list[View]:
             shown = _some([names[i] for i in which]) if names else _gpus(layout, which)
             found.append(_concern(level, f"{text}: {shown}"))
 
-    add("critical", "in fail-safe", [zone.fail_safe for zone in frame.interlock.zones], zones)
+    add("critical", "in fail-safe", frame.interlock.zones.fail_safe.tolist(), zones)
     add("critical", "throttling", thermal.throttling & trusted)
     add("critical", "the inlet is near or over its trip", hot, zones)
     add("critical", "over the limit by estimate, with no meter read", unmetered_over, budgets)

@@ -97,7 +97,7 @@ def zones_view(frame: Frame) -> list[View]:
     setpoint_c, fan_pct = frame.setting("setpoint"), frame.setting("fan")
     zones = []
     for z, (name, zone) in enumerate(layout.site.zones.items()):
-        envelope, state = envelope_of(zone), frame.interlock.zones[z]
+        envelope, state = envelope_of(zone), frame.interlock.zones
         zones.append(
             {
                 "name": name,
@@ -108,8 +108,8 @@ def zones_view(frame: Frame) -> list[View]:
                 "setpoint_c": setpoint_c[z],
                 "fan_pct": fan_pct[z],
                 "trips": [trip for trip in trips if trip.rpartition(".")[0] == f"zones.{name}"],
-                "fail_safe": state.fail_safe,
-                "permitted": state.permitted,
+                "fail_safe": bool(state.fail_safe[z]),
+                "permitted": bool(state.permitted[z]),
                 "plan": plan
                 and {
                     "reason": plan.zone_reason[z],
