@@ -36,6 +36,12 @@ def group_sum(values: Floats | Bools, group: Ints, count: int) -> Floats:
     return np.bincount(group + 1, values, count + 1)[1:].astype(np.float64, copy=False)
 
 
+def group_any(flags: Bools, group: Ints, count: int) -> Bools:
+    result = np.zeros(count + 1, bool)
+    result[group[flags]] = True
+    return result[:-1]
+
+
 def group_max(values: Floats, group: Ints, count: int) -> Floats:
     return _reduced(np.fmax, values, group, count)
 
@@ -67,6 +73,11 @@ def spread(values: Floats, group: Ints, outside: float = np.nan) -> Floats:
 def fill(values: Floats, stand_in: Floats | float) -> Floats:
     """`values`, with `stand_in` wherever they are NaN."""
     return np.where(np.isnan(values), stand_in, values)
+
+
+def replaced(values: Floats, where: Bools, by: Floats | float) -> Floats:
+    """`np.where`, for a `where` that is seldom true. The result may be `values` itself."""
+    return np.where(where, by, values) if some(where) else values
 
 
 def smooth(old: Floats, new: Floats, keep: Floats | float) -> Floats:
