@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from coldaisle.config.arrays import Codes
+from coldaisle.config.arrays import Bools, Codes, some
 from coldaisle.config.layout import Layout
 from coldaisle.models.commands import Event
 from coldaisle.models.snapshot import Holder, Quality
@@ -91,13 +91,15 @@ def quiet(layout: Layout) -> Alarms:
 
 
 def of_device(quality: Codes, holder: Codes) -> Codes:
-    return np.where(quality, quality, _OF_HOLDER[holder])
+    if not some(holder >= Holder.OTHER.value):
+        return quality.copy()
+    return np.where(quality, quality, _OF_HOLDER.take(holder))
 
 
 def without_missing(alarms: Alarms) -> Alarms:
     """For start-up, when nothing has been read yet."""
     return Alarms(
-        *(np.where(codes == Quality.MISSING, 0, codes) for codes in vars(alarms).values())
+        *(np.where(codes == Quality.MISSING.value, 0, codes) for codes in vars(alarms).values())
     )
 
 
@@ -109,11 +111,11 @@ def report(layout: Layout, before: Alarms, now: Alarms, events: list[Event]) -> 
         (before.instances, now.instances, lambda i: f"{layout.instances[i].name} in its router"),
     )
     for old, new, subject_of in subjects:
-        for i in _changed(old, new):
+        for i in changed(old, new):
             events += _events(subject_of(i), "", old[i], new[i])
 
     alike: dict[tuple[int, int, int], list[str]] = defaultdict(list)
-    for i in _changed(before.gpus, now.gpus):
+    for i in changed(before.gpus, now.gpus):
         server = layout.gpu_server[i]
         index = i - layout.servers[server].slots.start
         alike[server, before.gpus[i], now.gpus[i]].append(str(index))
@@ -121,7 +123,7 @@ def report(layout: Layout, before: Alarms, now: Alarms, events: list[Event]) -> 
         events += _events(layout.servers[server].name, f"GPU {', '.join(indices)}: ", was, code)
 
 
-def _changed(before: Codes, now: Codes) -> list[int]:
+def changed(before: Codes | Bools, now: Codes | Bools) -> list[int]:
     return [] if before.tobytes() == now.tobytes() else np.flatnonzero(before != now).tolist()
 
 

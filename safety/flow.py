@@ -1,35 +1,60 @@
-"""A coolant loop's flow, from the meters of its CDUs."""
+"""Each coolant loop's flow, from the meters of its CDUs."""
 
 import math
+from dataclasses import dataclass
 
-from coldaisle.config.liquid import CoolantLoop
+import numpy as np
+
+from coldaisle.config.arrays import Floats, every
+from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
-from coldaisle.safety.points import Points, Wiring
+from coldaisle.safety.points import Points, Wiring, ZoneSensors
 
 FRESH_S = 15.0
 """An older reading does not vouch for the flow."""
 
 
+@dataclass(frozen=True)
 class Flow:
-    def __init__(self, loop: CoolantLoop, wiring: Wiring, zone: int) -> None:
-        self.trip_l_min = loop.flow_trip_l_min
-        self._meters = wiring.of_units(Role.FLOW, zone)
-        # A site file always gives meters, but a log that is replayed may show none.
-        self._unmetered_l_min = 0.0 if self._meters else math.inf
+    """For each zone. An air zone is never short."""
 
-    def read(self, points: Points) -> tuple[float, float]:
-        """L/min, and its age. NaN where an unread meter could decide whether it is enough."""
+    short_l_min: Floats
+    """How far it is under its trip. NaN where an unread meter could decide whether it is."""
+    age_s: Floats
+
+
+class FlowMeters:
+    def __init__(self, layout: Layout, wiring: Wiring) -> None:
+        zones = list(layout.site.zones.values())
+        trips = [zone.flow_trip_l_min if zone.medium == "liquid" else 0.0 for zone in zones]
+        self._trip_l_min = np.array(trips, float)
+        self._meters = ZoneSensors([wiring.of_units(Role.FLOW, z) for z in range(len(zones))])
+        # A site file always gives a loop meters, but a log that is replayed may show none.
+        self._unmetered_l_min = np.where(self._meters.present, 0.0, math.inf)
+        ample = Flow(np.full(len(zones), -math.inf), np.zeros(len(zones)))
+        self._unmetered = None if self._meters.present.any() else ample
+
+    def read(self, points: Points) -> Flow:
+        """From fresh readings where those alone show enough, and otherwise from all."""
+        if self._unmetered:
+            return self._unmetered
         fresh = self._total(points, FRESH_S)
-        return fresh if fresh[0] >= self.trip_l_min else self._total(points, math.inf)
+        if every(enough := fresh.short_l_min <= 0):
+            return fresh
+        whole = self._total(points, math.inf)
+        return Flow(
+            np.where(enough, fresh.short_l_min, whole.short_l_min),
+            np.where(enough, fresh.age_s, whole.age_s),
+        )
 
-    def _total(self, points: Points, within_s: float) -> tuple[float, float]:
-        total_l_min, age_s, unread = self._unmetered_l_min, 0.0, False
-        for meter, running in self._meters:
-            if not math.isnan(points.sensor[meter]) and points.age_s[meter] <= within_s:
-                total_l_min += points.sensor[meter]
-                age_s = max(age_s, points.age_s[meter])
-            elif points.sensor[running] == 0 and points.age_s[running] <= within_s:
-                age_s = max(age_s, points.age_s[running])
-            else:
-                unread = True
-        return math.nan if unread and total_l_min < self.trip_l_min else total_l_min, age_s
+    def _total(self, points: Points, within_s: float) -> Flow:
+        meters = self._meters
+        l_min, age_s = points.sensor[meters.sensor], points.age_s[meters.sensor]
+        read = ~np.isnan(l_min) & (age_s <= within_s)
+        stopped_age_s = points.age_s[meters.running]
+        stopped = (points.sensor[meters.running] == 0) & (stopped_age_s <= within_s)
+        total_l_min = self._unmetered_l_min + meters.total(np.where(read, l_min, 0.0))
+        short_l_min = self._trip_l_min - total_l_min
+        short_l_min[(short_l_min > 0) & meters.any(~(read | stopped))] = math.nan
+        age_s = np.where(read, age_s, np.where(stopped, stopped_age_s, 0.0))
+        return Flow(short_l_min, np.fmax(meters.highest(age_s), 0.0))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Codes, Floats, missing
+from coldaisle.config.arrays import Bools, Codes, Floats, group_any, missing, replaced, some
 from coldaisle.config.layout import Layout
 from coldaisle.models.snapshot import GpuReadings, Holder
 from coldaisle.safety.verdict import Verdict
@@ -62,6 +62,7 @@ class GpuRules:
         self._layout = layout
         self._limits = layout.site.limits
         self._no_cap, self._no_clock = ~layout.gpu_cap_enabled, ~layout.gpu_clock_enabled
+        self._not_racing = missing(layout.gpu_count)
 
     def start(self) -> GpuState:
         layout, count = self._layout, self._layout.gpu_count
@@ -72,8 +73,8 @@ class GpuRules:
             cut_s=np.full(count, -np.inf),
             hot=np.zeros(count, bool),
             guarded_s=np.full(count, -np.inf),
-            racing_s=missing(count),
-            racing_mhz=missing(count),
+            racing_s=self._not_racing,
+            racing_mhz=self._not_racing,
         )
 
     def limit(
@@ -92,32 +93,32 @@ class GpuRules:
         last_w, last_mhz = self._in_force(state, gpus, held)
         spare_k, guarded_s = self._margin_k(gpus) - self._limits.gpu_guard_k, state.guarded_s
         hot = spare_k <= 0
-        if state.hot.any():
+        if some(state.hot):
             guarded_s = np.where(state.hot & ~(spare_k > _GUARD_NEAR_K), now_s, guarded_s)
 
         verdict = np.zeros(layout.gpu_count, np.uint8)
         no_w, no_mhz = np.isnan(wanted_w), np.isnan(wanted_mhz)
         verdict[no_w & no_mhz] = Verdict.NOT_PROPOSED
-        cap_w, clock_mhz = np.where(no_w, last_w, wanted_w), np.where(no_mhz, last_mhz, wanted_mhz)
+        cap_w, clock_mhz = replaced(wanted_w, no_w, last_w), replaced(wanted_mhz, no_mhz, last_mhz)
         verdict[(cap_w < layout.gpu_min_w) | (clock_mhz < layout.gpu_min_mhz)] = Verdict.BOUND
         cap_w, clock_mhz = np.minimum(cap_w, top_w), np.minimum(clock_mhz, layout.gpu_max_mhz)
 
-        rise_s = np.where(held | hot, 0.0, dt_s)
-        most_w = last_w + self._limits.cap_rise_w_per_s * rise_s
-        most_mhz = last_mhz + self._limits.clock_rise_mhz_per_s * rise_s
+        no_rise = held | hot
+        most_w = replaced(last_w + self._limits.cap_rise_w_per_s * dt_s, no_rise, last_w)
+        most_mhz = replaced(last_mhz + self._limits.clock_rise_mhz_per_s * dt_s, no_rise, last_mhz)
         verdict[(cap_w > most_w) | (clock_mhz > most_mhz)] = Verdict.SLEW
         verdict[held] = Verdict.FAIL_SAFE
         cap_w, clock_mhz = np.minimum(cap_w, most_w), np.minimum(clock_mhz, most_mhz)
 
         letting_go, cut_s = self._no_cap, state.cut_s
         other = gpus.holder == Holder.OTHER.value
-        if imposed.any() or other.any():
+        if some(imposed) or some(other):
             verdict[other] = Verdict.OTHER_WRITER
             verdict = np.where(imposed, imposed, verdict)
-            released = (imposed >= Verdict.NOT_PERMITTED) & ~hot
-            letting_go = letting_go | released | (other & ~(hot | held))
-            clock_mhz = np.where(released, layout.gpu_max_mhz, clock_mhz)
-        if hot.any():
+            released = (imposed >= Verdict.NOT_PERMITTED.value) & ~hot
+            letting_go = letting_go | released | (other & ~no_rise)
+            clock_mhz = replaced(clock_mhz, released, layout.gpu_max_mhz)
+        if some(hot):
             # From the draw in the same sample, so that old data cannot ratchet the cap down.
             cut = hot & (now_s - gpus.age_s >= cut_s + _GUARD_SETTLE_S)
             draw_w = np.fmin(np.fmin(gpus.power_w, gpus.cap_w), top_w)
@@ -125,7 +126,7 @@ class GpuRules:
             cut_s = np.where(cut, now_s, cut_s)
             verdict[hot] = Verdict.GUARD
 
-        cap_w = np.where(letting_go, top_w, np.maximum(cap_w, layout.gpu_min_w))
+        cap_w = replaced(np.maximum(cap_w, layout.gpu_min_w), letting_go, top_w)
         clock_mhz = np.maximum(clock_mhz, layout.gpu_min_mhz)
         racing = self._racing(state, gpus, now_s)
         after = GpuState(cap_w, clock_mhz, hold_s, cut_s, hot, guarded_s, *racing)
@@ -136,7 +137,7 @@ class GpuRules:
         layout = self._layout
         steps = np.floor((state.clock_mhz - layout.gpu_min_mhz) / layout.gpu_step_mhz + 1e-6)
         none = self._no_clock | (state.clock_mhz >= layout.gpu_max_mhz)
-        return np.where(none, np.nan, layout.gpu_min_mhz + steps * layout.gpu_step_mhz)
+        return replaced(layout.gpu_min_mhz + steps * layout.gpu_step_mhz, none, np.nan)
 
     def ignores_ceiling(self, state: GpuState, gpus: GpuReadings, now_s: float) -> Bools:
         # A frozen reading looks the same, until screening has had the time to find it.
@@ -147,18 +148,18 @@ class GpuRules:
         self, state: GpuState, gpus: GpuReadings, imposed: Codes, dt_s: float
     ) -> tuple[Floats, Bools]:
         """GPUs of one server share its air, so one that cannot be seen holds them all."""
-        if not (gpus.quality.any() or imposed.any() or state.hold_s.any()):
+        if not (some(gpus.quality) or some(imposed) or some(state.hold_s > 0)):
             return state.hold_s, np.zeros(len(imposed), bool)
         server = self._layout.gpu_server
-        faulty = (np.bincount(server, gpus.quality) > 0)[server]
-        faulty |= (imposed == Verdict.TRIP) | (imposed == Verdict.FAIL_SAFE)
+        faulty = group_any(gpus.quality != 0, server, len(self._layout.servers))[server]
+        faulty |= (imposed == Verdict.TRIP.value) | (imposed == Verdict.FAIL_SAFE.value)
         hold_s = np.clip(state.hold_s + np.where(faulty, dt_s, -dt_s), 0.0, _HOLD_OFF_S)
         return hold_s, faulty | (hold_s > 0)
 
     def _in_force(self, state: GpuState, gpus: GpuReadings, held: Bools) -> tuple[Floats, Floats]:
         """Where a move starts: the last approval, or a lower read-back where that is the newer."""
         untouched = gpus.applied_sequence < 0
-        if not (untouched.any() or held.any()):
+        if not (some(untouched) or some(held)):
             return state.cap_w, state.clock_mhz
         newer = untouched | (held & (gpus.age_s <= _FRESH_S))
         read_w = np.maximum(gpus.cap_w, self._layout.gpu_min_w)
@@ -169,13 +170,15 @@ class GpuRules:
 
     def _margin_k(self, gpus: GpuReadings) -> Floats:
         layout = self._layout
-        core_k = np.where(
-            np.isnan(gpus.margin_k), layout.gpu_throttle_c - gpus.temp_c, gpus.margin_k
-        )
+        core_k = gpus.margin_k
+        if some(unreported := np.isnan(core_k)):
+            core_k = np.where(unreported, layout.gpu_throttle_c - gpus.temp_c, core_k)
         return np.fmin(core_k, layout.gpu_memory_limit_c - gpus.memory_c)
 
     def _racing(self, state: GpuState, gpus: GpuReadings, now_s: float) -> tuple[Floats, Floats]:
         """A ceiling has no getter. Only a clock seen above it shows that it is not in force."""
+        if not some(gpus.clock_mhz > gpus.ceiling_mhz + self._layout.gpu_step_mhz):
+            return self._not_racing, self._not_racing
         highest_mhz = np.maximum(gpus.ceiling_mhz, np.fmax(state.racing_mhz, 0.0))
         racing = gpus.clock_mhz > highest_mhz + self._layout.gpu_step_mhz
         return (

@@ -1,16 +1,18 @@
 """The interlock: the one way from a proposal to a write.
 
 It judges by screened measurements and the site file alone. The rules themselves are in `trips`,
-`zones`, `loops`, `cooling`, `gpus`, `ledger` and `steering`, and run in that order.
+`zones`, `loops`, `cooling`, `gpus`, `ledger` and `steering`, and run in that order. Each rule is
+written once, over arrays that hold every zone, actuator, GPU or instance.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from operator import itemgetter
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Codes, Floats, missing
+from coldaisle.config.arrays import Bools, Floats, replaced
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.models.commands import Event, Limit, Orders, Proposal
@@ -20,15 +22,18 @@ from coldaisle.safety.alarms import Alarm, Alarms
 from coldaisle.safety.approved import _SEAL, Approved
 from coldaisle.safety.budget import TOLERANCE_W, PowerTree
 from coldaisle.safety.cooling import Cooling, CoolingState, CoolingWrites
+from coldaisle.safety.demands import imposed_on_gpus
+from coldaisle.safety.flow import FlowMeters
 from coldaisle.safety.gpus import GpuLimits, GpuRules, GpuState
 from coldaisle.safety.ledger import Accounts, Ledger
 from coldaisle.safety.limits import Limits, LimitState
-from coldaisle.safety.loops import ColdPlates, watch_of
+from coldaisle.safety.loops import CoolantLoops, CoolantState
 from coldaisle.safety.points import Wiring, points_of
+from coldaisle.safety.proposed import finite
 from coldaisle.safety.steering import SteeringRules, SteeringState
 from coldaisle.safety.trips import Trips, TripState
 from coldaisle.safety.verdict import Verdict
-from coldaisle.safety.zones import GRACE_S, Stance, ZoneState, ZoneStatus
+from coldaisle.safety.zones import GRACE_S, News, Zones, ZoneState
 
 _GUARD_ALARM_S = 60.0
 """Cuts closer together than this are reported as one."""
@@ -42,7 +47,8 @@ class InterlockState:
     started_s: float
     time_s: float
     trips: TripState
-    zones: tuple[ZoneState, ...]
+    zones: ZoneState
+    coolant: CoolantState
     cooling: CoolingState
     gpus: GpuState
     steering: SteeringState
@@ -69,8 +75,9 @@ class Interlock:
         self._layout = layout
         wiring = Wiring(layout)
         self._trips = Trips(layout, wiring)
-        self._zones = [watch_of(layout, wiring, zone) for zone in range(len(layout.zones))]
-        self._plates = ColdPlates(layout)
+        self._flow_meters = FlowMeters(layout, wiring)
+        self._zones = Zones(layout, wiring)
+        self._loops = CoolantLoops(layout, wiring)
         self._cooling = Cooling(layout, wiring)
         self._gpus = GpuRules(layout)
         self._steering = SteeringRules(layout)
@@ -80,13 +87,14 @@ class Interlock:
         self._tree = PowerTree(layout)
         self._ledger = Ledger(layout, self._tree)
         self._no_levers = ~(layout.gpu_cap_enabled | layout.gpu_clock_enabled)
-        self._writes_per_day = np.array([a.writes_per_day for a in layout.actuators])
+        self._writes_per_day = np.array([a.writes_per_day for a in layout.actuators], float)
         self.state = InterlockState(
             sequence=0,
             started_s=math.nan,
             time_s=math.nan,
             trips=self._trips.start(),
-            zones=(ZoneState(),) * len(layout.zones),
+            zones=self._zones.start(),
+            coolant=self._loops.start(),
             cooling=self._cooling.start(),
             gpus=self._gpus.start(),
             steering=self._steering.start(),
@@ -118,21 +126,6 @@ class Interlock:
         """What an operator is told of this order: refused, lifted, set, or set but out of reach."""
         return self._limits.explain(limit)
 
-    def limit_w(self, screened: Snapshot, orders: Orders = _NO_ORDERS) -> Floats:
-        """Each budget's limit, as `review` will apply it. Changes nothing."""
-        limits = self._limits.update(self.state.limits, screened, orders.limits)
-        return self._limits.in_force_w(limits)[0]
-
-    def cooling_limit_w(self, screened: Snapshot, orders: Orders = _NO_ORDERS) -> Floats:
-        """The heat that each zone's cooling can remove; infinite for no limit. Changes nothing."""
-        limits = self._limits.update(self.state.limits, screened, orders.limits)
-        return self._limits.in_force_w(limits)[1]
-
-    def available_w(self, screened: Snapshot, orders: Orders = _NO_ORDERS) -> Floats:
-        """For each budget, the watts that all the GPUs beneath it may share. Changes nothing."""
-        limit_w = self.limit_w(screened, orders)
-        return self._tree.room(screened, limit_w, self._tree.meter_w(screened)).now_w
-
     def bounds(self, screened: Snapshot, orders: Orders = _NO_ORDERS) -> Allowance:
         """The limits as `review` will find them in this step. Changes nothing."""
         limits = self._limits.update(self.state.limits, screened, orders.limits)
@@ -146,27 +139,33 @@ class Interlock:
         layout, state, now_s = self._layout, self.state, screened.time_s
         control, hand_back = layout.site.control, bool(proposal.hand_back)
         dt_s = max(now_s - state.time_s, 0.0) if state.sequence else control.period_s
+        started_s = state.started_s if state.sequence else now_s
         events: list[Event] = []
 
         points = points_of(screened)
-        trips, tripped = self._trips.update(state.trips, points, orders.clear_trips, events)
-        watched = [
-            watch.update(before, points, dt_s, tripped, events)
-            for watch, before in zip(self._zones, state.zones, strict=True)
-        ]
-        zones = [status for _, status in watched]
-        wanted = _numbers(proposal.setting, len(layout.actuators))
+        flow = self._flow_meters.read(points)
+        trips, tripped = self._trips.update(state.trips, points, flow, orders.clear_trips, events)
+        news: News = []
+        zones, status = self._zones.update(state.zones, points, flow, tripped, dt_s, news)
+        coolant, cut_under_k = self._loops.update(
+            state.coolant, points, flow, tripped, status.dew_floor_c, news
+        )
+        events += (event for _, event in sorted(news, key=itemgetter(0)))
+        setting = finite(proposal.setting, len(layout.actuators))
         cooling, writes = self._cooling.review(
-            state.cooling, points, dt_s, zones, wanted, hand_back
+            state.cooling, points, dt_s, status, setting, hand_back
         )
 
-        count = layout.gpu_count
-        proposed = _numbers(proposal.cap_w, count), _numbers(proposal.clock_mhz, count)
-        imposed = self._imposed(zones, hand_back)
-        if (cut := self._plates.cut(zones, screened.gpus)) is not None:
-            imposed[cut] = Verdict.TRIP
-            proposed[0][cut], proposed[1][cut] = layout.gpu_min_w[cut], layout.gpu_min_mhz[cut]
-        limits = self._gpus.limit(state.gpus, screened.gpus, proposed, imposed, now_s, dt_s)
+        cap_w = finite(proposal.cap_w, layout.gpu_count)
+        clock_mhz, cut = finite(proposal.clock_mhz, layout.gpu_count), None
+        if cut_under_k is not None:
+            cut = self._loops.cut(cut_under_k, screened.gpus)
+            cap_w = replaced(cap_w, cut, layout.gpu_min_w)
+            clock_mhz = replaced(clock_mhz, cut, layout.gpu_min_mhz)
+        imposed = imposed_on_gpus(layout, status, cut, hand_back)
+        limits = self._gpus.limit(
+            state.gpus, screened.gpus, (cap_w, clock_mhz), imposed, now_s, dt_s
+        )
         if cut is not None:
             limits.verdict[cut] = Verdict.CUT
         in_force = self._limits.update(state.limits, screened, orders.limits)
@@ -185,7 +184,6 @@ class Interlock:
             state.steering, screened, proposal.steering, imposed, limits.held
         )
 
-        started_s = state.started_s if state.sequence else now_s
         standing = self._alarms(screened, gpus, writes, limit_w, meter_w)
         if now_s - started_s <= GRACE_S:
             standing = alarms.without_missing(standing)
@@ -195,7 +193,8 @@ class Interlock:
             started_s=started_s,
             time_s=now_s,
             trips=trips,
-            zones=tuple(after for after, _ in watched),
+            zones=zones,
+            coolant=coolant,
             cooling=cooling,
             gpus=gpus,
             steering=steering,
@@ -222,21 +221,6 @@ class Interlock:
             steering=steering_writes,
             tripped=writes.tripped,
         )
-
-    def _imposed(self, zones: list[ZoneStatus], hand_back: bool) -> Codes:
-        """What each GPU's zone demands of it. The last entry serves GPUs in no zone."""
-        otherwise = Verdict.HANDED_BACK if hand_back else Verdict.APPROVED
-        demands = []
-        for zone in zones:
-            if zone.gpus is Stance.TRIP:
-                demands.append(Verdict.TRIP)
-            elif not zone.permitted:
-                demands.append(Verdict.NOT_PERMITTED)
-            elif zone.gpus is Stance.FAIL_SAFE and not hand_back:
-                demands.append(Verdict.FAIL_SAFE)
-            else:
-                demands.append(otherwise)
-        return self._plates.imposed(np.array([*demands, otherwise], np.uint8))
 
     def _fit_budgets(
         self, screened: Snapshot, limits: GpuLimits, limit_w: Floats, meter_w: Floats
@@ -275,25 +259,16 @@ class Interlock:
         spent = readings.writes_last_day >= self._writes_per_day
         actuators[spent & (actuators == 0)] = Alarm.WRITE_BUDGET
         actuators[writes.release & (writes.verdict == Verdict.DEW_POINT.value)] = Alarm.DEW_POINT
-        actuators[list(writes.wet)] = Alarm.CONDENSATION
+        actuators[writes.wet] = Alarm.CONDENSATION
 
         limited = limit_w < layout.budget_limit_w
-        budgets = limited * np.uint8(Alarm.BUDGET_LIMITED)
-        budgets[limited & (limit_w < self._limits.least_w[: len(limit_w)])] = (
-            Alarm.BUDGET_UNREACHABLE
-        )
+        unreachable = limited & (limit_w < self._limits.least_w[: len(limit_w)])
+        budgets = np.zeros(len(limit_w), np.uint8)
+        budgets[limited] = Alarm.BUDGET_LIMITED
+        budgets[unreachable] = Alarm.BUDGET_UNREACHABLE
         budgets[self.state.over_budget & (meter_w > limit_w)] = Alarm.BUDGET_EXCEEDED
         instances = self.state.alarms.instances
         if self._any_steered:
             router = screened.steering
             instances = alarms.of_device(router.quality, router.holder) * self._steered
         return Alarms(gpus, sensors, actuators, budgets, instances)
-
-
-def _numbers(values: object, count: int) -> Floats:
-    """Whatever is not a finite number in an array of the right shape was not proposed."""
-    if not isinstance(values, np.ndarray) or values.shape != (count,):
-        return missing(count)
-    if values.dtype.kind not in "fiu":
-        return missing(count)
-    return np.where(np.isfinite(values), values.astype(float, copy=False), np.nan)

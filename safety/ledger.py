@@ -87,7 +87,9 @@ class Ledger:
     ) -> Grant:
         # Beyond our reach: such a GPU may reboot, or be set by someone else, at any moment.
         loose = (
-            self._disabled | (gpus.holder >= Holder.OTHER) | ~(gpus.age_s <= self._stale_after_s)
+            self._disabled
+            | (gpus.holder >= Holder.OTHER.value)
+            | ~(gpus.age_s <= self._stale_after_s)
         )
         span_w = self._max_w - self._min_w
         fraction = self._tree.fraction(

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Codes, Floats, missing
+from coldaisle.config.arrays import Bools, Codes, Floats, every, missing, some
 from coldaisle.models.snapshot import Quality
 
 # A jump is believed once samples this far apart show it. Believing a false cold is the worse
@@ -27,11 +27,11 @@ class Rules:
     low: Floats
     high: Floats
     jump: Floats
-    """The most that a value really moves at once."""
+    """The most that a value really moves at once. Only for the first rows: others move freely."""
     rate_per_s: float
     """What is added to `jump` for each second since the last good value."""
     hotter: Floats
-    """1 where a higher value is hotter, -1 where it is colder."""
+    """For the same rows: 1 where a higher value is hotter, -1 where it is colder."""
     stale_after_s: float
 
 
@@ -62,39 +62,57 @@ class History:
 def judge(
     rules: Rules, before: History, values: Floats, age_s: Floats, quality: Codes, now_s: float
 ) -> History:
-    """Where the result is GOOD, `good` is the value to use: this one, or one that bridges a gap."""
-    sampled_s = now_s - age_s
-    move = values - before.good
+    """Where the result is GOOD, `good` is the value to use: this one, or one that bridges a gap.
+
+    The result keeps `values`, and changes them.
+    """
+    sampled_s, smooth = now_s - age_s, len(rules.jump)
+    move = values[:smooth] - before.good[:smooth]
+    leaps = np.abs(move) > rules.jump
     wild = (values < rules.low) | (values > rules.high)
-    present = ~np.isnan(values[0])
+    absent = np.isnan(values[0])
     recent = np.abs(age_s) <= rules.stale_after_s  # A sample from the future is no better.
-    if (present & recent).all() and not (
-        quality.any() or (wild | (np.abs(move) > rules.jump)).any()
-    ):
+    if every(recent) and not (some(quality) or some(absent) or some(wild) or some(leaps)):
         return History(values, sampled_s, missing(len(age_s)), quality.copy())
 
-    quality = np.where((quality == _GOOD) & ~present, _MISSING, quality)
-    quality[(quality == _GOOD) & ~recent] = Quality.STALE
-    quality[(quality == _GOOD) & wild.any(0)] = Quality.IMPLAUSIBLE
-    sound = quality == _GOOD
-
-    allowed = rules.jump + rules.rate_per_s * np.abs(sampled_s - before.good_s)
-    jumped = sound & (np.abs(move) > allowed).any(0)
-    jumped_s = np.where(jumped, np.fmin(before.jumped_s, sampled_s), before.jumped_s)
-    wait_s = np.where((move * rules.hotter > allowed).any(0), _CONFIRM_HOT_S, _CONFIRM_COLD_S)
-    doubted = jumped & (sampled_s - jumped_s < wait_s)
-    quality[doubted] = Quality.IMPLAUSIBLE
-    believed = sound & ~doubted
-    jumped_s[believed] = np.nan
+    quality = graded(quality, ~absent, recent, ~wild.any(0))
+    jumped_s = before.jumped_s.copy()
+    if some(leaps):
+        allowed = rules.jump + rules.rate_per_s * np.abs(sampled_s - before.good_s)
+        jumped = (quality == _GOOD) & (np.abs(move) > allowed).any(0)
+        jumped_s[jumped] = np.fmin(jumped_s[jumped], sampled_s[jumped])
+        wait_s = np.where((move * rules.hotter > allowed).any(0), _CONFIRM_HOT_S, _CONFIRM_COLD_S)
+        quality[jumped & (sampled_s - jumped_s < wait_s)] = Quality.IMPLAUSIBLE
+    jumped_s[quality == _GOOD] = np.nan
+    (doubted,) = quality.nonzero()
+    values[:, doubted], sampled_s[doubted] = before.good[:, doubted], before.good_s[doubted]
 
     # A gap keeps the last verdict, so a rejected hot reading is never replaced by an old cold one.
     gap = quality == _MISSING
     quality[gap] = before.quality[gap]
     expired = ~(now_s - before.good_s <= rules.stale_after_s)
     quality[gap & (quality == _GOOD) & expired] = Quality.STALE
-    return History(
-        np.where(believed, values, before.good),
-        np.where(believed, sampled_s, before.good_s),
-        jumped_s,
-        quality,
-    )
+    return History(values, sampled_s, jumped_s, quality)
+
+
+def graded(quality: Codes, present: Bools, recent: Bools, plausible: Bools) -> Codes:
+    """The driver's own verdict where it gives one, and otherwise the most basic fault."""
+    found = np.zeros(len(quality), np.uint8)
+    found[~plausible] = Quality.IMPLAUSIBLE
+    found[~recent] = Quality.STALE
+    found[~present] = Quality.MISSING
+    return np.where(quality, quality, found)
+
+
+def trusted(
+    history: History, frozen: Bools, age_s: Floats, now_s: float
+) -> tuple[Floats, Floats, Codes]:
+    """Values, ages and qualities as the rest of the loop may see them."""
+    good_age_s = now_s - history.good_s
+    if not (some(frozen) or some(history.quality)):
+        return history.good, good_age_s, history.quality
+    values, quality = history.good.copy(), history.quality.copy()
+    quality[frozen & (quality == _GOOD)] = Quality.FROZEN
+    (untrusted,) = quality.nonzero()
+    values[:, untrusted], good_age_s[untrusted] = np.nan, age_s[untrusted]
+    return values, good_age_s, quality

@@ -1,15 +1,22 @@
-"""Building points as plain floats. Zones and units are few, so their rules read one at a time."""
+"""Where the rules find each building point, and what the points read at one step."""
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Floats, Ints, group_any, group_max, group_min, group_sum
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
-from coldaisle.models.snapshot import Snapshot
+from coldaisle.models.snapshot import ActuatorReadings, Snapshot
 
 ABSENT = -1
 """The index of a point that the site does not have. It reads NaN."""
+
+Wired = list[tuple[int, int]]
+"""Sensors, each with the `running` point of its unit, since a unit at rest supplies nothing."""
 
 
 class Wiring:
@@ -21,42 +28,68 @@ class Wiring:
         for unit, zone in enumerate(layout.unit_zone.tolist()):
             self._units[zone].append(unit)
 
-    def all(self, role: Role, owner: int) -> list[int]:
-        return self._indices[role, owner]
+    def each(self, role: Role, owners: Iterable[int]) -> Ints:
+        """Each owner's one sensor in this role."""
+        return np.array([self._one(role, owner) for owner in owners], np.int64)
 
-    def one(self, role: Role, owner: int) -> int:
-        return next(iter(self.all(role, owner)), ABSENT)
+    def of_zone(self, role: Role, zone: int) -> Wired:
+        return [(sensor, ABSENT) for sensor in self._indices[role, zone]]
 
-    def inlets(self, zone: int) -> list[tuple[int, int]]:
-        """What shows the air that servers breathe: inlet sensors or, with none, supply air.
+    def of_units(self, role: Role, zone: int) -> Wired:
+        return [
+            (sensor, self._one(Role.RUNNING, unit))
+            for unit in self._units[zone]
+            for sensor in self._indices[role, unit]
+        ]
 
-        Each comes with the `running` point of its unit, since a unit at rest supplies nothing.
-        """
-        own = [(sensor, ABSENT) for sensor in self.all(Role.INLET, zone)]
-        return own or self.of_units(Role.SUPPLY, zone)
+    def inlets(self, zone: int) -> Wired:
+        """What shows the air that servers breathe: inlet sensors or, with none, supply air."""
+        return self.of_zone(Role.INLET, zone) or self.of_units(Role.SUPPLY, zone)
 
-    def of_units(self, role: Role, zone: int) -> list[tuple[int, int]]:
-        units = self._units[zone]
-        return [(s, self.one(Role.RUNNING, unit)) for unit in units for s in self.all(role, unit)]
+    def air(self, zone: int) -> Wired:
+        """What shows that a zone is being watched: its inlets or, with none, return air."""
+        return self.inlets(zone) or self.of_units(Role.RETURN, zone)
+
+    def alarms(self, zone: int) -> Wired:
+        return self.of_zone(Role.LEAK, zone) + self.of_zone(Role.FIRE, zone)
+
+    def _one(self, role: Role, owner: int) -> int:
+        return next(iter(self._indices[role, owner]), ABSENT)
+
+
+class ZoneSensors:
+    """Some sensors of every zone. Its methods take a value for each sensor, and answer by zone."""
+
+    def __init__(self, by_zone: list[Wired]) -> None:
+        rows = [(*pair, zone) for zone, wired in enumerate(by_zone) for pair in wired]
+        self.sensor, self.running, self._zone = np.array(rows, np.int64).reshape(-1, 3).T.copy()
+        self._count = len(by_zone)
+        self.present = np.array([bool(wired) for wired in by_zone], bool)
+        """For each zone: it has at least one."""
+
+    def any(self, flags: Bools) -> Bools:
+        return group_any(flags, self._zone, self._count)
+
+    def highest(self, values: Floats) -> Floats:
+        return group_max(values, self._zone, self._count)
+
+    def lowest(self, values: Floats) -> Floats:
+        return group_min(values, self._zone, self._count)
+
+    def total(self, values: Floats) -> Floats:
+        return group_sum(values, self._zone, self._count)
 
 
 @dataclass(frozen=True)
 class Points:
     time_s: float
-    sensor: list[float]
-    age_s: list[float]
-    setting: list[float]
-    holder: list[int]
-    writes_last_day: list[float]
+    sensor: Floats
+    """With one more at the end, for `ABSENT`."""
+    age_s: Floats
+    actuators: ActuatorReadings
 
 
 def points_of(screened: Snapshot) -> Points:
-    sensors, actuators = screened.sensors, screened.actuators
-    return Points(
-        screened.time_s,
-        [*sensors.value.tolist(), math.nan],
-        [*sensors.age_s.tolist(), math.inf],
-        actuators.value.tolist(),
-        actuators.holder.tolist(),
-        actuators.writes_last_day.tolist(),
-    )
+    value = np.concatenate((screened.sensors.value, (math.nan,)))
+    age_s = np.concatenate((screened.sensors.age_s, (math.inf,)))
+    return Points(screened.time_s, value, age_s, screened.actuators)

@@ -5,9 +5,11 @@ air must then close in, or move that way, within the unit's `response_s`. Only r
 test, so shadow mode never runs one.
 """
 
-import math
 from dataclasses import dataclass
 
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Floats, fill, missing, some
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.models.snapshot import Holder
@@ -21,56 +23,77 @@ _PROGRESS_K = 1.0
 
 
 @dataclass(frozen=True)
-class Test:
-    setpoint_c: float = math.nan
+class ResponseState:
+    """For each setpoint."""
+
+    setpoint_c: Floats
     """As last read back."""
-    direction: float = 0.0
+    direction: Floats
     """1 while the air should warm, -1 while it should cool, 0 with no test running."""
-    start_c: float = math.nan
-    due_s: float = math.nan
+    start_c: Floats
+    """The air when its last test started."""
+    due_s: Floats
 
 
-class Response:
-    def __init__(self, layout: Layout, wiring: Wiring, actuator: int) -> None:
-        index = layout.actuators[actuator].unit
-        self.name = layout.units[index]
-        self.actuator = actuator
-        unit = layout.site.units[self.name]
-        self._supply = wiring.one(Role.SUPPLY, index)
-        self._return = wiring.one(Role.RETURN, index)
-        self._air = self._supply if unit.controls == "supply" else self._return
-        self._running = wiring.one(Role.RUNNING, index)
-        self._response_s = unit.response_s
-        self._medium = "coolant" if unit.medium == "liquid" else "air"
+class Responses:
+    def __init__(self, layout: Layout, wiring: Wiring) -> None:
+        self._actuator = np.flatnonzero([a.lever == "setpoint" for a in layout.actuators])
+        setpoints = [layout.actuators[i] for i in self._actuator]
+        self.zones = {f"units.{layout.units[a.unit]}.no_response": a.zones for a in setpoints}
+        """Each setpoint's trip, and the zones that it bears on."""
+        self._trips, owners = tuple(self.zones), [a.unit for a in setpoints]
+        self._units = [layout.site.units[layout.units[owner]] for owner in owners]
+        self._supply = wiring.each(Role.SUPPLY, owners)
+        self._return = wiring.each(Role.RETURN, owners)
+        self._running = wiring.each(Role.RUNNING, owners)
+        on_supply = [unit.controls == "supply" for unit in self._units]
+        self._air = np.where(on_supply, self._supply, self._return)
+        self._response_s = np.array([unit.response_s for unit in self._units], float)
 
-    def check(self, test: Test, points: Points) -> tuple[Test, str]:
-        """The test after this step and, if the unit has just failed it, how."""
-        setpoint_c, air_c = points.setting[self.actuator], points.sensor[self._air]
-        if math.isnan(setpoint_c) or (setpoint_c == test.setpoint_c and not test.direction):
-            return test, ""
-        idle = Test(setpoint_c), ""
-        if points.holder[self.actuator] != Holder.OURS or points.sensor[self._running] == 0:
-            return idle
-        if not test.direction:
-            direction = math.copysign(1.0, setpoint_c - test.setpoint_c)
-            followed = direction * (test.setpoint_c - air_c) <= _SATURATED_K
-            if followed and direction * (setpoint_c - air_c) > _BAND_K:
-                return Test(setpoint_c, direction, air_c, points.time_s + self._response_s), ""
-            return idle
-        if self._answered(test, setpoint_c, air_c, points):
-            return idle
-        if points.time_s < test.due_s or math.isnan(air_c):
-            return Test(setpoint_c, test.direction, test.start_c, test.due_s), ""
-        return Test(setpoint_c), (
-            f"{self._response_s:.0f} s after its setpoint moved, the {self._medium} is at "
-            f"{air_c:.1f} °C (from {test.start_c:.1f}) against a setpoint of {setpoint_c:.1f}"
+    def start(self) -> ResponseState:
+        unknown = missing(len(self._trips))
+        return ResponseState(unknown, np.zeros(len(self._trips)), unknown, unknown)
+
+    def check(self, state: ResponseState, points: Points) -> tuple[ResponseState, dict[str, str]]:
+        """The tests after this step, and the trip and its cause for each that has just failed."""
+        setpoint_c = points.actuators.value[self._actuator]
+        moved, testing = setpoint_c != state.setpoint_c, state.direction != 0
+        if not some(moved | testing):
+            return state, {}
+        air_c, unread = points.sensor[self._air], np.isnan(setpoint_c)
+        ours = points.actuators.holder[self._actuator] == Holder.OURS.value
+        watched = ours & ~unread & (points.sensor[self._running] != 0)
+
+        toward = np.sign(setpoint_c - state.setpoint_c)
+        followed = toward * (state.setpoint_c - air_c) <= _SATURATED_K
+        starts = watched & ~testing & followed & (toward * (setpoint_c - air_c) > _BAND_K)
+        waits = watched & testing & ~self._answered(state, setpoint_c, air_c, points)
+        fails = waits & (points.time_s >= state.due_s) & ~np.isnan(air_c)
+        goes_on = unread | (waits & ~fails)
+        after = ResponseState(
+            fill(setpoint_c, state.setpoint_c),
+            np.where(starts, toward, np.where(goes_on, state.direction, 0.0)),
+            np.where(starts, air_c, state.start_c),
+            np.where(starts, points.time_s + self._response_s, state.due_s),
         )
+        return after, {
+            self._trips[i]: self._cause(i, air_c[i], state.start_c[i], setpoint_c[i])
+            for i in fails.nonzero()[0].tolist()
+        }
 
-    def _answered(self, test: Test, setpoint_c: float, air_c: float, points: Points) -> bool:
+    def _answered(
+        self, state: ResponseState, setpoint_c: Floats, air_c: Floats, points: Points
+    ) -> Bools:
+        closed_in = state.direction * (setpoint_c - air_c) <= _BAND_K
+        on_its_way = state.direction * (air_c - state.start_c) >= _PROGRESS_K
         # A unit that has stopped cooling has done all that it can to warm the air.
         resting = points.sensor[self._return] - points.sensor[self._supply] < _BAND_K
+        answered: Bools = closed_in | on_its_way | (resting & (state.direction > 0))
+        return answered
+
+    def _cause(self, i: int, air_c: float, start_c: float, setpoint_c: float) -> str:
+        medium = "coolant" if self._units[i].medium == "liquid" else "air"
         return (
-            test.direction * (setpoint_c - air_c) <= _BAND_K
-            or test.direction * (air_c - test.start_c) >= _PROGRESS_K
-            or (test.direction > 0 and resting)
+            f"{self._response_s[i]:.0f} s after its setpoint moved, the {medium} is at "
+            f"{air_c:.1f} °C (from {start_c:.1f}) against a setpoint of {setpoint_c:.1f}"
         )

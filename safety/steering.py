@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Codes, Floats, fill, missing
+from coldaisle.config.arrays import Bools, Codes, Floats, every, fill, missing, replaced, some
 from coldaisle.config.layout import Layout
 from coldaisle.models.commands import Steering
 from coldaisle.models.snapshot import Holder, Snapshot, SteeringReadings
 from coldaisle.safety.approved import SteeringWrites
 from coldaisle.safety.pools import Pools
+from coldaisle.safety.proposed import numbers
 from coldaisle.safety.verdict import Verdict
 
 LATE_S = 5.0
@@ -109,9 +110,9 @@ class SteeringRules:
         self._hold_down(draft, seen, held, imposed)
         serving = self._keep_capacity(draft, state, seen, held, now_s)
         asked = self._switch(draft, state, seen, serving)
-        if not seen.usable.all():
+        if not every(seen.usable):
             _leave_alone(draft, state, seen, released)
-        draft.verdict[self._no_levers] = Verdict.DISABLED.value
+        draft.verdict[self._no_levers] = Verdict.DISABLED
 
         weight, switching = draft.weight, seen.switching | asked
         after = SteeringState(
@@ -119,10 +120,10 @@ class SteeringRules:
             draft.concurrency,
             draft.variant,
             open_s=np.where(weight > 0, now_s, state.open_s),
-            lowered_s=np.where(weight < 1, now_s, state.lowered_s),
-            closed_s=np.where(weight == 0, now_s, state.closed_s),
-            asked_s=np.where(asked | seen.astray, now_s, state.asked_s),
-            switching_s=np.where(switching, now_s, state.switching_s),
+            lowered_s=replaced(state.lowered_s, weight < 1, now_s),
+            closed_s=replaced(state.closed_s, weight == 0, now_s),
+            asked_s=replaced(state.asked_s, asked | seen.astray, now_s),
+            switching_s=replaced(state.switching_s, switching, now_s),
             switching=switching,
         )
         return after, self._writes(after, released, draft.verdict)
@@ -132,10 +133,12 @@ class SteeringRules:
         other = read.holder == Holder.OTHER.value
         usable = (read.quality == 0) & ~other
         proven_s = screened.time_s - LATE_S - read.age_s
-        variant = np.where(read.switching == 0, read.variant, np.nan)
-        astray = state.switching & (np.abs(variant - state.variant) > 0)
-        switching = (read.switching > 0) | astray | (usable & (state.asked_s > proven_s))
-        switching |= state.switching & np.isnan(read.switching)
+        variant = replaced(read.variant, read.switching != 0, np.nan)
+        switching = (read.switching > 0) | (usable & (state.asked_s > proven_s))
+        astray = state.switching
+        if some(state.switching):
+            astray = state.switching & (np.abs(variant - state.variant) > 0)
+            switching |= astray | (state.switching & np.isnan(read.switching))
         weight = np.where(self._route, fill(state.weight, np.minimum(read.weight, 1.0)), 1.0)
         work = read.sessions + serving.running + (serving.waiting > 0)
         return _Seen(read, other, usable, proven_s, weight, variant, astray, switching, work)
@@ -143,18 +146,20 @@ class SteeringRules:
     def _bounded(self, state: SteeringState, seen: _Seen, proposed: Steering) -> _Draft:
         """The proposal within its hard bounds, with what is in force wherever it says nothing."""
         weight, concurrency, variant = (
-            _numbers(values, self._count)
+            numbers(values, self._count)
             for values in (proposed.weight, proposed.concurrency, proposed.variant)
         )
         verdict = np.zeros(self._count, np.uint8)
         nothing = np.isnan(np.fmax(np.fmax(weight, concurrency), variant))
-        verdict[nothing] = Verdict.NOT_PROPOSED.value
+        verdict[nothing] = Verdict.NOT_PROPOSED
         allowed = self._pools.allows(variant)
         wild = (weight < 0) | (weight > 1) | (concurrency < 1) | ~(allowed | np.isnan(variant))
-        verdict[wild] = Verdict.BOUND.value
+        verdict[wild] = Verdict.BOUND
 
-        ours = np.where(seen.read.holder == Holder.NOBODY.value, np.inf, seen.read.concurrency)
-        concurrency = np.maximum(np.floor(fill(concurrency, fill(state.concurrency, ours))), 1.0)
+        if some(np.isnan(concurrency)):
+            ours = np.where(seen.read.holder == Holder.NOBODY.value, np.inf, seen.read.concurrency)
+            concurrency = fill(concurrency, fill(state.concurrency, ours))
+        concurrency = np.maximum(np.floor(concurrency), 1.0)
         return _Draft(
             np.minimum(np.maximum(fill(weight, seen.weight), 0.0), 1.0),
             np.where(self._batch & (concurrency <= _MOST_CONCURRENCY), concurrency, np.inf),
@@ -164,26 +169,28 @@ class SteeringRules:
 
     def _go_home(self, draft: _Draft, seen: _Seen, released: Bools, imposed: Codes) -> None:
         """For a hand-back, or a variant found under the floor. It takes a drain, so go in turns."""
+        if not some(released | (seen.variant > 0)):
+            return
         unwanted = released | ((seen.variant > 0) & ~self._pools.allows(seen.variant))
-        if not unwanted.any():
+        if not some(unwanted):
             return
         draft.weight[released], draft.concurrency[released] = 1.0, np.inf
         homing = unwanted & self._switchable & (seen.variant >= 0)
         draft.variant[homing] = 0.0
         willing = seen.usable & (seen.read.holder <= Holder.OURS.value) & (seen.work >= 0)
         draft.weight[self._pools.admit(homing & willing & (seen.variant > 0), seen.switching)] = 0.0
-        draft.verdict[homing] = Verdict.BOUND.value
+        draft.verdict[homing] = Verdict.BOUND
         draft.verdict[released] = imposed[released]
 
     def _hold_down(self, draft: _Draft, seen: _Seen, held: Bools, imposed: Codes) -> None:
-        if (rising := held & (draft.weight > seen.weight)).any():
+        if some(held) and some(rising := held & (draft.weight > seen.weight)):
             # Bad readings must not strand a pool on its night-time few. Caps and clocks still hold.
             has_spare = self._pools.any(~held & seen.usable & (seen.weight == 0))
             rising &= has_spare | (imposed == Verdict.TRIP.value)
             draft.verdict[rising] = np.where(imposed, imposed, Verdict.FAIL_SAFE.value)[rising]
             draft.weight[rising] = seen.weight[rising]
-        if seen.switching.any():
-            draft.verdict[seen.switching & (draft.weight > 0)] = Verdict.SWITCHING.value
+        if some(seen.switching):
+            draft.verdict[seen.switching & (draft.weight > 0)] = Verdict.SWITCHING
             draft.weight[seen.switching] = 0.0
         draft.weight[~self._route] = 1.0
 
@@ -194,7 +201,7 @@ class SteeringRules:
         pools, read, weight, last = self._pools, seen.read, draft.weight, seen.weight
         able = seen.usable & ~seen.switching
         reluctance = held * 2.0 + (read.holder > Holder.OTHER.value) * 4.0
-        if (unguarded := seen.usable & (read.kept != 1)).any():
+        if some(unguarded := seen.usable & (read.kept != 1)):
             unkept = pools.any(unguarded)
             draining = (np.abs(draft.variant - seen.variant) > 0) & (seen.work >= 0) & (weight == 0)
             excused = seen.switching | draining | (state.switching_s > now_s - _RAMP_S)
@@ -203,26 +210,28 @@ class SteeringRules:
             rank = reluctance + excused - weight
             kept = pools.keep(needed, able, full, weight >= 1, last >= 1, rank)
             least = np.where(unkept, pools.peak_concurrency, 0.0)
-            draft.verdict[kept | (draft.concurrency < least)] = Verdict.RESERVE.value
+            draft.verdict[kept | (draft.concurrency < least)] = Verdict.RESERVE
             weight[kept], draft.concurrency = 1.0, np.maximum(draft.concurrency, least)
 
         serving = able & (read.weight > 0) & (state.closed_s <= seen.proven_s)
-        if (kept := pools.keep(1, able, serving, weight > 0, last > 0, reluctance - last)).any():
+        if some(kept := pools.keep(1, able, serving, weight > 0, last > 0, reluctance - last)):
             weight[kept] = np.where(last > 0, last, 1.0)[kept]
-            draft.verdict[kept] = Verdict.LAST_IN_SERVICE.value
+            draft.verdict[kept] = Verdict.LAST_IN_SERVICE
         return serving
 
     def _switch(self, draft: _Draft, state: SteeringState, seen: _Seen, serving: Bools) -> Bools:
         """Lets through, and returns, the changes of variant whose instances are drained."""
         asked = changing = np.abs(draft.variant - seen.variant) > 0
-        if changing.any():
+        if some(changing):
             drained = seen.read.weight + draft.weight + seen.work == 0
             drained &= seen.usable & (state.open_s <= seen.proven_s)
             asked = self._pools.admit(changing & drained & self._pools.any(serving), seen.switching)
-            draft.verdict[changing & ~asked & (draft.verdict == 0)] = Verdict.UNDRAINED.value
+            draft.verdict[changing & ~asked & (draft.verdict == 0)] = Verdict.UNDRAINED
         # A variant that cannot be read is where we last sent it.
-        standing = fill(seen.variant, fill(state.variant, seen.read.variant))
-        draft.variant = np.where(asked, draft.variant, standing)
+        standing = seen.variant
+        if some(np.isnan(standing)):
+            standing = fill(standing, fill(state.variant, seen.read.variant))
+        draft.variant = replaced(standing, asked, draft.variant)
         return asked
 
     def _writes(self, state: SteeringState, released: Bools, verdict: Codes) -> SteeringWrites:
@@ -244,12 +253,5 @@ def _leave_alone(draft: _Draft, state: SteeringState, seen: _Seen, released: Boo
     concurrency = np.where(free, np.inf, state.concurrency)
     draft.concurrency = np.where(seen.usable, draft.concurrency, concurrency)
     draft.variant = np.where(seen.usable, draft.variant, state.variant)
-    draft.verdict[~seen.usable] = Verdict.NO_READ_BACK.value
-    draft.verdict[seen.other] = Verdict.OTHER_WRITER.value
-
-
-def _numbers(values: object, count: int) -> Floats:
-    """Whatever is not an array of numbers of the right shape was not proposed."""
-    if isinstance(values, np.ndarray) and values.shape == (count,) and values.dtype.kind in "fiu":
-        return values.astype(float, copy=False)
-    return missing(count)
+    draft.verdict[~seen.usable] = Verdict.NO_READ_BACK
+    draft.verdict[seen.other] = Verdict.OTHER_WRITER

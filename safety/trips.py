@@ -1,16 +1,17 @@
 """Trips: confirmed dangers, latched until an operator clears them."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Floats, fill, group_any, missing, some
 from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
-from coldaisle.config.wiring import Role
 from coldaisle.models.commands import Event
 from coldaisle.safety.flow import Flow
 from coldaisle.safety.points import ABSENT, Points, Wiring
-from coldaisle.safety.response import Response, Test
+from coldaisle.safety.response import Responses, ResponseState
 
 # A trip latches once samples this far apart show its cause. One sample, however long a driver
 # repeats it, never does.
@@ -22,7 +23,8 @@ _CONFIRM_FLAG_S = 0.5
 class _Watch:
     trip: str
     zone: int
-    sensor: int
+    reading: int
+    """An index into the zones' shortfalls of flow, followed by the sensors."""
     running: int
     above: float
     confirm_s: float
@@ -32,114 +34,107 @@ class _Watch:
 @dataclass(frozen=True)
 class TripState:
     latched: tuple[str, ...]
-    over_since_s: tuple[float, ...]
-    """For each watched sensor, when it was first sampled over its limit, else NaN."""
-    tests: tuple[Test, ...]
+    over_since_s: Floats
+    """For each watched reading, when it was first sampled over its limit, else NaN."""
+    responses: ResponseState
 
 
 @dataclass(frozen=True)
 class Tripped:
-    """Zones, by what threatens them."""
+    """For each zone, what threatens it."""
 
-    unconfirmed: frozenset[int]
-    cooling: frozenset[int]
+    unconfirmed: Bools
+    cooling: Bools
     """Cooling goes to its safe value."""
-    gpus: frozenset[int]
+    gpus: Bools
     """Caps and clocks hold or fall until it is cleared."""
-    air: frozenset[int]
+    air: Bools
     """They hold or fall until the air is back to normal."""
-    flow: frozenset[int]
+    flow: Bools
     """They are cut until the coolant flows again."""
 
 
 class Trips:
     def __init__(self, layout: Layout, wiring: Wiring) -> None:
-        self._watches = [w for z in range(len(layout.zones)) for w in _watches(layout, wiring, z)]
-        self._flows: list[Flow] = []
-        self._flow_zones: dict[str, int] = {}
-        for z, (name, zone) in enumerate(layout.site.zones.items()):
-            if zone.medium == "liquid":
-                trip, sensor = f"zones.{name}.flow", len(layout.sensors) + len(self._flows)
-                cause = f"the flow is under the trip at {zone.flow_trip_l_min:g} L/min"
-                self._watches.append(_Watch(trip, z, sensor, ABSENT, 0.0, _CONFIRM_FLAG_S, cause))
-                self._flows.append(Flow(zone, wiring, z))
-                self._flow_zones[trip] = z
-        setpoints = [i for i, a in enumerate(layout.actuators) if a.lever == "setpoint"]
-        responses = (Response(layout, wiring, i) for i in setpoints)
-        self._responses = {f"units.{r.name}.no_response": r for r in responses}
-        self._air_zones = {_inlet_trip(layout, z): (z,) for z in range(len(layout.zones))}
-        watched = {watch.trip: (watch.zone,) for watch in self._watches}
+        self._count = len(layout.zones)
+        self._watches = watches = [
+            watch for zone in range(self._count) for watch in _watches(layout, wiring, zone)
+        ]
+        self._zone = np.array([watch.zone for watch in watches], np.int64)
+        self._reading = np.array([watch.reading for watch in watches], np.int64)
+        self._running = np.array([watch.running for watch in watches], np.int64)
+        self._above = np.array([watch.above for watch in watches], float)
+        self._confirm_s = np.array([watch.confirm_s for watch in watches], float)
+        self._responses = Responses(layout, wiring)
+
+        watched = {watch.trip: (watch.zone,) for watch in watches}
+        self._zones = watched | self._responses.zones
+        self._air_zones = {inlet_trip(layout, z): (z,) for z in range(self._count)}
+        self._flow_zones = {flow_trip(layout, z): (z,) for z in range(self._count)}
         easing = self._air_zones.keys() | self._flow_zones.keys()
-        self._gpu_zones = {name: z for name, z in watched.items() if name not in easing}
-        self._zones = watched | {
-            name: layout.actuators[r.actuator].zones for name, r in self._responses.items()
-        }
+        self._gpu_zones = {name: zones for name, zones in watched.items() if name not in easing}
+        self._calm = Tripped(*np.zeros((5, self._count), bool))
 
     def start(self) -> TripState:
-        return TripState((), (math.nan,) * len(self._watches), (Test(),) * len(self._responses))
+        return TripState((), missing(len(self._watches)), self._responses.start())
 
     def restore(self, state: TripState, names: Iterable[str]) -> TripState:
         known = self._zones.keys() & {*state.latched, *names}
         return replace(state, latched=tuple(sorted(known)))
 
     def update(
-        self, state: TripState, points: Points, clear: tuple[str, ...], events: list[Event]
+        self,
+        state: TripState,
+        points: Points,
+        flow: Flow,
+        clear: tuple[str, ...],
+        events: list[Event],
     ) -> tuple[TripState, Tripped]:
-        points = self._with_shortfalls(points) if self._flows else points
-        confirmed: dict[str, str] = {}
-        over_since_s, tests, unconfirmed = [], [], set()
-        for watch, since_s in zip(self._watches, state.over_since_s, strict=True):
-            value = points.sensor[watch.sensor]
-            if value > watch.above and points.sensor[watch.running] != 0:
-                sampled_s = points.time_s - points.age_s[watch.sensor]
-                since_s = sampled_s if math.isnan(since_s) else since_s
-                unconfirmed.add(watch.zone)
-                if sampled_s - since_s >= watch.confirm_s:
-                    confirmed[watch.trip] = watch.cause
-            elif not math.isnan(value):
-                since_s = math.nan
-            over_since_s.append(since_s)
-        for (name, response), before in zip(self._responses.items(), state.tests, strict=True):
-            test, failure = response.check(before, points)
-            tests.append(test)
-            if failure:
-                confirmed[name] = failure
+        value = np.concatenate((flow.short_l_min, points.sensor))[self._reading]
+        unread, over = np.isnan(value), value > self._above
+        since_s = np.where(unread, state.over_since_s, np.nan)
+        responses, confirmed = self._responses.check(state.responses, points)
+        if suspect := some(over):
+            over &= points.sensor[self._running] != 0
+            sampled_s = points.time_s - np.concatenate((flow.age_s, points.age_s))[self._reading]
+            since_s[over] = fill(state.over_since_s, sampled_s)[over]
+            lasting = sampled_s[over] - since_s[over] >= self._confirm_s[over]
+            for i in np.flatnonzero(over)[lasting].tolist():
+                confirmed[self._watches[i].trip] = self._watches[i].cause
 
-        state = TripState(state.latched, tuple(over_since_s), tuple(tests))
+        state = TripState(state.latched, since_s, responses)
         if clear:
-            state = self._clear(state, points, clear, events)
+            state = self._clear(state, unread, clear, events)
         if new := sorted(confirmed.keys() - state.latched):
             events += (Event("error", "trip", name, confirmed[name]) for name in new)
             state = self.restore(state, new)
-        return state, Tripped(
-            frozenset(unconfirmed),
-            frozenset(z for name in state.latched for z in self._zones[name]),
-            frozenset(z for name in state.latched for z in self._gpu_zones.get(name, ())),
-            frozenset(z for name in state.latched for z in self._air_zones.get(name, ())),
-            frozenset(self._flow_zones[name] for name in self._flow_zones.keys() & state.latched),
+        return state, self._tripped(over, state.latched) if suspect or state.latched else self._calm
+
+    def _tripped(self, over: Bools, latched: tuple[str, ...]) -> Tripped:
+        def marked(zones: dict[str, tuple[int, ...]]) -> Bools:
+            flags = np.zeros(self._count, bool)
+            flags[[zone for name in latched for zone in zones.get(name, ())]] = True
+            return flags
+
+        return Tripped(
+            unconfirmed=group_any(over, self._zone, self._count),
+            cooling=marked(self._zones),
+            gpus=marked(self._gpu_zones),
+            air=marked(self._air_zones),
+            flow=marked(self._flow_zones),
         )
 
-    def _with_shortfalls(self, points: Points) -> Points:
-        """Adds how far each loop's flow is under its trip, to be watched like any sensor."""
-        sensor, age_s = points.sensor.copy(), points.age_s.copy()
-        for flow in self._flows:
-            flow_l_min, flow_age_s = flow.read(points)
-            sensor.insert(ABSENT, flow.trip_l_min - flow_l_min)
-            age_s.insert(ABSENT, flow_age_s)
-        return replace(points, sensor=sensor, age_s=age_s)
-
     def _clear(
-        self, state: TripState, points: Points, names: tuple[str, ...], events: list[Event]
+        self, state: TripState, unread: Bools, names: tuple[str, ...], events: list[Event]
     ) -> TripState:
         # A sensor that was last seen over its limit and has gone dark has not shown the all-clear.
-        watched = list(zip(self._watches, state.over_since_s, strict=True))
-        over = {watch.trip for watch, since_s in watched if not math.isnan(since_s)}
-        seen = {watch.trip for watch, _ in watched if not math.isnan(points.sensor[watch.sensor])}
+        over = {self._watches[i].trip for i in np.flatnonzero(~np.isnan(state.over_since_s))}
+        all_clear = {self._watches[i].trip for i in np.flatnonzero(~unread)} - over
         latched = list(state.latched)
         for name in state.latched if "*" in names else dict.fromkeys(names):
             if name not in latched:
                 events.append(Event("warning", "trip_not_cleared", name, "no such trip is latched"))
-            elif name in self._responses or name in seen - over:
+            elif name in self._responses.zones or name in all_clear:
                 latched.remove(name)
                 events.append(Event("info", "trip_cleared", name, "cleared by an operator"))
             else:
@@ -148,17 +143,23 @@ class Trips:
         return replace(state, latched=tuple(latched))
 
 
-def _inlet_trip(layout: Layout, zone: int) -> str:
+def inlet_trip(layout: Layout, zone: int) -> str:
     return f"zones.{layout.zones[zone]}.{'supply' if layout.zone_is_liquid[zone] else 'inlet'}"
 
 
-def _watches(layout: Layout, wiring: Wiring, zone: int) -> Iterable[_Watch]:
-    trip = _inlet_trip(layout, zone)
-    trip_c = envelope_of(layout.site.zones[layout.zones[zone]]).inlet_trip_c
+def flow_trip(layout: Layout, zone: int) -> str:
+    return f"zones.{layout.zones[zone]}.flow"
+
+
+def _watches(layout: Layout, wiring: Wiring, zone: int) -> Iterator[_Watch]:
+    table, first = layout.site.zones[layout.zones[zone]], len(layout.zones)
+    trip, trip_c = inlet_trip(layout, zone), envelope_of(table).inlet_trip_c
     for sensor, running in wiring.inlets(zone):
         cause = f"{layout.sensors[sensor].key} is over the trip at {trip_c:g} °C"
-        yield _Watch(trip, zone, sensor, running, trip_c, _CONFIRM_INLET_S, cause)
-    for role in Role.LEAK, Role.FIRE:
-        for sensor in wiring.all(role, zone):
-            key = layout.sensors[sensor].key
-            yield _Watch(key, zone, sensor, ABSENT, 0.0, _CONFIRM_FLAG_S, f"{key} reads yes")
+        yield _Watch(trip, zone, first + sensor, running, trip_c, _CONFIRM_INLET_S, cause)
+    for sensor, running in wiring.alarms(zone):
+        key = layout.sensors[sensor].key
+        yield _Watch(key, zone, first + sensor, running, 0.0, _CONFIRM_FLAG_S, f"{key} reads yes")
+    if table.medium == "liquid":
+        cause = f"the flow is under the trip at {table.flow_trip_l_min:g} L/min"
+        yield _Watch(flow_trip(layout, zone), zone, zone, ABSENT, 0.0, _CONFIRM_FLAG_S, cause)

@@ -1,15 +1,23 @@
-"""How far each zone's air can be trusted, and so how much freedom its levers have."""
+"""How far each zone's air can be trusted, and so how much freedom its levers have.
+
+Every array is over the zones. A coolant loop is a zone whose air is its supply.
+"""
 
 import math
 from dataclasses import dataclass
-from enum import IntEnum
 
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Floats, fill, missing, replaced, some
 from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.models.commands import Event
-from coldaisle.safety.points import ABSENT, Points, Wiring
-from coldaisle.safety.trips import Tripped
+from coldaisle.safety.alarms import changed
+from coldaisle.safety.dew import DewPoints
+from coldaisle.safety.flow import Flow
+from coldaisle.safety.points import ABSENT, Points, Wiring, ZoneSensors
+from coldaisle.safety.trips import Tripped, inlet_trip
 
 GRACE_S = 15.0
 """A lost reading holds everything at once, but cooling retreats only after this long. The way back
@@ -17,160 +25,170 @@ from a retreat takes many minutes, which one spike or a slow start should not co
 _HOLD_OFF_S = 30.0
 _RECOVERY_S = 300.0
 """After an inlet trip, GPUs go free once every inlet has been under its aim for this long."""
-_DEW_FALL_K_PER_S = 2.0 / 3600
-"""The dew point is taken at its recent peak, so that noise cannot wear out a unit's flash."""
+_BLIND = {False: "no air temperature is trusted", True: "no supply temperature is trusted"}
+_DEAF = {False: "a leak or fire input is unread", True: "a leak detector or flow meter is unread"}
 
-
-class Stance(IntEnum):
-    FREE = 0
-    HOLD = 1
-    """Nothing moves away from safety."""
-    FAIL_SAFE = 2
-    TRIP = 3
+News = list[tuple[int, Event]]
+"""Events, each with its zone."""
 
 
 @dataclass(frozen=True)
 class ZoneState:
-    all_seen_s: float = math.nan
+    all_seen_s: Floats
     """When every air sensor was last trusted."""
-    any_seen_s: float = math.nan
-    alarms_seen_s: float = math.nan
-    resume_s: float = -math.inf
-    dew_point_c: float = math.nan
-    fail_safe: bool = False
-    permitted: bool = True
+    any_seen_s: Floats
+    alarms_seen_s: Floats
+    resume_s: Floats
+    dew_point_c: Floats
+    fail_safe: Bools
+    permitted: Bools
     """As last reported."""
-    calm_s: float = math.nan
+    calm_s: Floats
     """Since when every inlet has been trusted and under its aim, else NaN."""
-    recovered: bool = False
+    recovered: Bools
     """Its inlet trip is latched, but no longer holds its GPUs."""
     started_s: float = math.nan
-    flowing_s: float = math.nan
-    """Since when a loop's flow has been seen over its trip, else NaN."""
-    flow_eased: bool = False
-    """Its flow trip is latched, but no longer cuts its GPUs."""
-    too_cold: bool = False
-    """A loop's supply reads under its dew point's margin."""
 
 
 @dataclass(frozen=True)
 class ZoneStatus:
-    cooling: Stance
-    gpus: Stance
-    watched: bool
+    """What each zone demands. Of `held`, `fail_safe` and `tripped`, each includes the next."""
+
+    held: Bools
+    """Its cooling does not move away from safety."""
+    fail_safe: Bools
+    """Its cooling goes to the safe values."""
+    tripped: Bools
+    gpus_held: Bools
+    """For want of a reading, or until a trip is confirmed."""
+    gpus_tripped: Bools
+    watched: Bools
     """Every air sensor is trusted, so cooling may go beyond what is safe unattended."""
-    permitted: bool
-    dew_floor_c: float
+    permitted: Bools
+    dew_floor_c: Floats
     """The coldest supply air: -inf with no dew point sensor, NaN while it has never been read."""
-    cut_under_k: float = -math.inf
-    """A GPU with less thermal margin than this goes to its least power."""
 
 
-class ZoneWatch:
-    _INLET, _BLIND = "inlet", "no air temperature is trusted"
-    _MEDIUM, _DEAF = "air", "a leak or fire input is unread"
+class Zones:
+    def __init__(self, layout: Layout, wiring: Wiring) -> None:
+        self._layout, zones = layout, range(len(layout.zones))
+        self._air = ZoneSensors([wiring.air(z) for z in zones])
+        self._alarms = ZoneSensors([wiring.alarms(z) for z in zones])
+        envelopes = [envelope_of(zone) for zone in layout.site.zones.values()]
+        self._max_c = np.array(
+            [envelopes[z].inlet_max_c if wiring.inlets(z) else math.inf for z in zones], float
+        )
+        self._trip_c = np.array([envelope.inlet_trip_c for envelope in envelopes], float)
+        self._enable = wiring.each(Role.ENABLE, zones)
+        self._needs_no_enable = self._enable == ABSENT
+        self._dew_points = DewPoints(layout, wiring)
+        self._none = np.zeros(len(zones), bool)
 
-    def __init__(self, layout: Layout, wiring: Wiring, index: int) -> None:
-        zone = layout.site.zones[layout.zones[index]]
-        self._index, self._key = index, f"zones.{layout.zones[index]}"
-        inlets = wiring.inlets(index)
-        self._air = inlets or wiring.of_units(Role.RETURN, index)
-        self._max_c = envelope_of(zone).inlet_max_c if inlets else math.inf
-        self._trip_c = envelope_of(zone).inlet_trip_c
-        self._alarms = wiring.all(Role.LEAK, index) + wiring.all(Role.FIRE, index)
-        self._enable = wiring.one(Role.ENABLE, index)
-        self._dew_point = wiring.one(Role.DEW_POINT, index)
-        self._dew_margin_k = zone.dew_point_margin_k
+    def start(self) -> ZoneState:
+        count = len(self._enable)
+        unknown, never, no = missing(count), np.full(count, -math.inf), self._none
+        return ZoneState(unknown, unknown, unknown, never, unknown, no, ~no, unknown, no)
 
     def update(
-        self, state: ZoneState, points: Points, dt_s: float, tripped: Tripped, events: list[Event]
+        self,
+        state: ZoneState,
+        points: Points,
+        flow: Flow,
+        tripped: Tripped,
+        dt_s: float,
+        news: News,
     ) -> tuple[ZoneState, ZoneStatus]:
-        now_s, sensor = points.time_s, points.sensor
-        air = [sensor[i] for i, running in self._air if sensor[running] != 0]
-        trusted = [c for c in air if not math.isnan(c)]
-        blind = bool(self._air) and not trusted
-        partial = blind or len(trusted) < len(air)
-        deaf = self._is_deaf(points)
-        all_seen_s = _seen(state.all_seen_s, partial, now_s)
-        any_seen_s = _seen(state.any_seen_s, blind, now_s)
-        alarms_seen_s = _seen(state.alarms_seen_s, deaf, now_s)
+        now_s, sensor, air = points.time_s, points.sensor, self._air
+        air_c, resting = sensor[air.sensor], sensor[air.running] == 0
+        hottest_c = air.highest(replaced(air_c, resting, math.nan))
+        too_warm = hottest_c > self._max_c
+        blind = air.present & np.isnan(hottest_c)
+        partial = blind | air.any(np.isnan(air_c) & ~resting)
+        deaf = self._alarms.any(np.isnan(sensor[self._alarms.sensor])) | np.isnan(flow.short_l_min)
 
-        fail_safe = now_s - min(any_seen_s, alarms_seen_s) > GRACE_S
-        watched = bool(self._air) and now_s - all_seen_s <= GRACE_S
-        hottest_c = max(trusted, default=-math.inf)
-        too_warm, air_trip = hottest_c > self._max_c, self._index in tripped.air
-        calm_s = math.nan if partial or too_warm else min(now_s, state.calm_s)
-        recovered = state.recovered or now_s - calm_s >= _RECOVERY_S
-        recovered = recovered and air_trip and hottest_c <= self._trip_c
-        suspect = self._index in tripped.unconfirmed
-        if self._index in tripped.cooling:
-            cooling = Stance.TRIP
-        elif fail_safe:
-            cooling = Stance.FAIL_SAFE
-        else:
-            in_doubt = suspect or blind or deaf or (partial and watched)
-            cooling = Stance.HOLD if in_doubt or too_warm or now_s < state.resume_s else Stance.FREE
-        if self._index in tripped.gpus or (air_trip and not recovered):
-            gpus = Stance.TRIP
-        else:
-            gpus = Stance.FAIL_SAFE if blind or suspect else Stance.FREE
+        all_seen_s = any_seen_s = alarms_seen_s = np.full(len(blind), now_s, float)
+        lost, watched, in_doubt = self._none, air.present, self._none
+        if some(partial | deaf):
+            all_seen_s = _seen(state.all_seen_s, partial, now_s)
+            any_seen_s = _seen(state.any_seen_s, blind, now_s)
+            alarms_seen_s = _seen(state.alarms_seen_s, deaf, now_s)
+            lost = now_s - np.minimum(any_seen_s, alarms_seen_s) > GRACE_S
+            watched = air.present & (now_s - all_seen_s <= GRACE_S)
+            in_doubt = deaf | (partial & watched)
 
-        permitted = self._enable == ABSENT or sensor[self._enable] == 1
+        calm_s = replaced(np.fmin(state.calm_s, now_s), partial | too_warm, math.nan)
+        recovered, gpus_tripped = self._none, tripped.gpus
+        if some(tripped.air):
+            eased = state.recovered | (now_s - calm_s >= _RECOVERY_S)
+            recovered = tripped.air & eased & ~(hottest_c > self._trip_c)
+            gpus_tripped = tripped.gpus | (tripped.air & ~recovered)
+
+        gpus_held, fail_safe = blind | tripped.unconfirmed, lost | tripped.cooling
+        permitted = self._needs_no_enable | (sensor[self._enable] == 1)
         # At start-up the enable point is unread for a moment, which is no news.
         unheard = points.age_s[self._enable] == math.inf
-        dew_point_c, floor_c = self._dew(state, points, dt_s)
+        started_s = min(now_s, state.started_s)
+        starting = now_s - started_s < GRACE_S
+        dew_point_c, floor_c = self._dew_points.update(state.dew_point_c, points, dt_s, starting)
         after = ZoneState(
-            all_seen_s,
-            any_seen_s,
-            alarms_seen_s,
-            now_s + _HOLD_OFF_S if cooling > Stance.HOLD else state.resume_s,
-            dew_point_c,
-            fail_safe,
-            state.permitted if unheard else permitted,
-            calm_s,
-            recovered,
-            min(now_s, state.started_s),
+            all_seen_s=all_seen_s,
+            any_seen_s=any_seen_s,
+            alarms_seen_s=alarms_seen_s,
+            resume_s=replaced(state.resume_s, fail_safe, now_s + _HOLD_OFF_S),
+            dew_point_c=dew_point_c,
+            fail_safe=lost,
+            permitted=np.where(unheard, state.permitted, permitted),
+            calm_s=calm_s,
+            recovered=recovered,
+            started_s=started_s,
         )
-        self._report(state, after, blind, events)
-        if air_trip and recovered != state.recovered:
-            events.append(_recovery(f"{self._key}.{self._INLET}", self._MEDIUM, recovered))
-        return after, ZoneStatus(cooling, gpus, watched, permitted, floor_c)
+        self._report(state, after, blind, tripped, news)
+        return after, ZoneStatus(
+            held=fail_safe | gpus_held | in_doubt | too_warm | (now_s < state.resume_s),
+            fail_safe=fail_safe,
+            tripped=tripped.cooling,
+            gpus_held=gpus_held,
+            gpus_tripped=gpus_tripped,
+            watched=watched,
+            permitted=permitted,
+            dew_floor_c=floor_c,
+        )
 
-    def _is_deaf(self, points: Points) -> bool:
-        return any(math.isnan(points.sensor[i]) for i in self._alarms)
-
-    def _dew(self, state: ZoneState, points: Points, dt_s: float) -> tuple[float, float]:
-        """The dew point to remember, and the floor that it sets."""
-        peak_c = recent_peak(state.dew_point_c, points.sensor[self._dew_point], dt_s)
-        return peak_c, -math.inf if self._dew_point == ABSENT else peak_c + self._dew_margin_k
-
-    def _report(self, was: ZoneState, now: ZoneState, blind: bool, events: list[Event]) -> None:
-        if now.fail_safe > was.fail_safe:
-            cause = self._BLIND if blind else self._DEAF
-            events.append(Event("error", "fail_safe", self._key, cause))
-        elif now.fail_safe < was.fail_safe:
-            events.append(Event("info", "fail_safe_ended", self._key, "its readings are back"))
-        if now.permitted < was.permitted:
-            cause = f"{self._key}.enable does not read yes"
-            events.append(Event("warning", "handed_back", self._key, cause))
-        elif now.permitted > was.permitted:
-            events.append(Event("info", "resumed", self._key, f"{self._key}.enable reads yes"))
+    def _report(
+        self, was: ZoneState, now: ZoneState, blind: Bools, tripped: Tripped, news: News
+    ) -> None:
+        layout = self._layout
+        for z in changed(was.fail_safe, now.fail_safe):
+            cause = (_BLIND if blind[z] else _DEAF)[layout.zone_is_liquid[z]]
+            news.append((z, _fail_safe_news(f"zones.{layout.zones[z]}", now.fail_safe[z], cause)))
+        for z in changed(was.permitted, now.permitted):
+            news.append((z, _enable_news(f"zones.{layout.zones[z]}", now.permitted[z])))
+        for z in changed(was.recovered, now.recovered):
+            if tripped.air[z]:
+                medium = "coolant" if layout.zone_is_liquid[z] else "air"
+                news.append((z, _recovery_news(inlet_trip(layout, z), medium, now.recovered[z])))
 
 
-def _recovery(trip: str, medium: str, recovered: bool) -> Event:
+def _seen(seen_s: Floats, lost: Bools, now_s: float) -> Floats:
+    """What was never seen counts as lost from the first step."""
+    return np.where(lost, fill(seen_s, now_s), now_s)
+
+
+def _fail_safe_news(key: str, fail_safe: bool, cause: str) -> Event:
+    if fail_safe:
+        return Event("error", "fail_safe", key, cause)
+    return Event("info", "fail_safe_ended", key, "its readings are back")
+
+
+def _enable_news(key: str, permitted: bool) -> Event:
+    if permitted:
+        return Event("info", "resumed", key, f"{key}.enable reads yes")
+    return Event("warning", "handed_back", key, f"{key}.enable does not read yes")
+
+
+def _recovery_news(trip: str, medium: str, recovered: bool) -> Event:
     if recovered:
         message = f"the {medium} is back under its aim: GPUs go free"
         message += ", and cooling stays safe until cleared"
         return Event("info", "trip_eased", trip, message)
     return Event("error", "trip", trip, "over the trip again: its GPUs are held")
-
-
-def _seen(seen_s: float, lost: bool, now_s: float) -> float:
-    return seen_s if lost and not math.isnan(seen_s) else now_s
-
-
-def recent_peak(peak_c: float, reading_c: float, dt_s: float) -> float:
-    if math.isnan(reading_c):
-        return peak_c
-    decayed_c = peak_c - _DEW_FALL_K_PER_S * dt_s
-    return decayed_c if decayed_c > reading_c else reading_c

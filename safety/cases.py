@@ -1,0 +1,109 @@
+"""All that bears on each actuator at one step: its read-back, its zones, its peers, the dew point.
+
+Values are risk, as in `travel`.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from coldaisle.config.arrays import Bools, Codes, Floats, fill, group_min, replaced, some
+from coldaisle.config.layout import Layout
+from coldaisle.config.wiring import Role
+from coldaisle.models.snapshot import Holder
+from coldaisle.safety.points import ABSENT, Points, Wiring
+from coldaisle.safety.travel import Travel
+from coldaisle.safety.zones import ZoneStatus
+
+_PEER_SPREAD_K = 1.0
+
+
+@dataclass(frozen=True)
+class Case:
+    risk: Floats
+    """As last read back. NaN if it never was."""
+    unread: Bools
+    holder: Codes
+    spent: Bools
+    """Its writes for the day are used up."""
+    held: Bools
+    """By any of its zones, as are the next three. See `ZoneStatus`."""
+    fail_safe: Bools
+    tripped: Bools
+    forbidden: Bools
+    furthest: Floats
+    """Its hard bound while it is attended, else its unattended limit."""
+    peer_limit: Floats | None
+    """None while every running unit can follow."""
+    dew_floor: Floats
+
+
+class Cases:
+    def __init__(self, layout: Layout, wiring: Wiring, travel: Travel) -> None:
+        self._travel, actuators = travel, layout.actuators
+        owners = [actuator.unit for actuator in actuators]
+        self._armed = wiring.each(Role.HEARTBEAT_ARMED, owners)
+        self._running = wiring.each(Role.RUNNING, owners)
+        on_return = [layout.site.units[layout.units[u]].controls == "return" for u in owners]
+        on_return_air = np.array(on_return, bool) & ~travel.is_coolant_setpoint
+        self._supply = np.where(on_return_air, wiring.each(Role.SUPPLY, owners), ABSENT)
+        self._writes_per_day = np.array([a.writes_per_day for a in actuators], float)
+        self._safe_c = np.array([actuator.safe for actuator in actuators], float)
+
+        # Each actuator's zones, one run after another. Most have one.
+        pairs = [(i, zone) for i, actuator in enumerate(actuators) for zone in actuator.zones]
+        self._actuator, self._zone = np.array(pairs, np.int64).reshape(-1, 2).T.copy()
+        self._first = np.searchsorted(self._actuator, np.arange(len(actuators)))
+        self._zone_count, self._none = len(layout.zones), np.zeros(len(actuators), bool)
+
+    def gather(self, last_risk: Floats, points: Points, zones: ZoneStatus, starved: Bools) -> Case:
+        """`starved` are the actuators whose unit's heartbeat is withheld."""
+        travel, read = self._travel, points.actuators
+        unread, spent = np.isnan(read.value), ~(read.writes_last_day < self._writes_per_day)
+        risk = replaced(travel.sign * read.value, unread, last_risk)
+        unattended = (points.sensor[self._armed] != 1) | starved | self._any(~zones.watched)
+        stuck = unread | spent | (read.holder >= Holder.OTHER.value)
+        return Case(
+            risk=risk,
+            unread=unread,
+            holder=read.holder,
+            spent=spent,
+            held=self._any(zones.held),
+            fail_safe=self._any(zones.fail_safe),
+            tripped=self._any(zones.tripped),
+            forbidden=self._any(~zones.permitted),
+            furthest=replaced(travel.high, unattended, travel.unattended),
+            peer_limit=self._peer_limit(risk, stuck, points) if some(stuck) else None,
+            dew_floor=self._dew_floor(risk, zones.dew_floor_c, points),
+        )
+
+    def _any(self, zone_flags: Bools) -> Bools:
+        """For each actuator: in any of its zones."""
+        if not some(zone_flags):
+            return self._none
+        found: Bools = np.logical_or.reduceat(zone_flags[self._zone], self._first)
+        return found
+
+    def _peer_limit(self, risk: Floats, stuck: Bools, points: Points) -> Floats:
+        """A unit stuck at a cold setpoint would take the whole load from warmer ones."""
+        is_setpoint = self._travel.is_setpoint
+        stuck = stuck & is_setpoint & (points.sensor[self._running] != 0)
+        limit_c = np.where(stuck, fill(risk, self._safe_c) + _PEER_SPREAD_K, math.inf)
+        by_zone = group_min(limit_c[self._actuator], self._zone, self._zone_count)
+        return np.where(is_setpoint, np.fmin.reduceat(by_zone[self._zone], self._first), math.inf)
+
+    def _dew_floor(self, risk: Floats, zone_floor_c: Floats, points: Points) -> Floats:
+        travel = self._travel
+        unknown = np.isnan(zone_floor_c)
+        known_c = replaced(zone_floor_c, unknown, -math.inf)
+        floor_c = np.maximum.reduceat(known_c[self._zone], self._first)
+        # A return-air setpoint says little of the supply, so that is judged as measured.
+        if some(dripping := points.sensor[self._supply] < floor_c):
+            no_colder = np.fmin(travel.unattended, travel.nearest(risk))
+            floor_c = np.where(dripping, np.maximum(floor_c, no_colder), floor_c)
+        # Until a dew point has been read, air may go to its safe value, and coolant stays put.
+        if some(unknown):
+            no_colder = np.where(travel.is_coolant_setpoint, risk, np.fmin(travel.safe, risk))
+            floor_c = np.where(self._any(unknown), np.fmax(floor_c, no_colder), floor_c)
+        return np.where(travel.is_setpoint, floor_c, -math.inf)
