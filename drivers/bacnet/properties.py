@@ -27,8 +27,8 @@ from coldaisle.drivers.wire import NoAnswerError, RefusedError, WireError
 
 ANY_DEVICE = "device,4194303"
 _ANY_DEVICE_CODE = 8 << 22 | 4194303
-# One lost packet also shrinks the batch, so a larger one is tried again now and then.
-_REGROW_AFTER = 200
+# A larger batch is tried again after this many requests: soon, if only silence spoke against it.
+_REGROW_SOONEST, _REGROW_LATEST = 4, 200
 
 
 class Property(NamedTuple):
@@ -47,6 +47,7 @@ class PropertyReader:
         self._device = device
         self._batch = self._largest = device.max_batch
         self._successes = 0
+        self._regrow_after = _REGROW_SOONEST
 
     async def read(self, wanted: Sequence[Property]) -> dict[Property, Answer]:
         answers: dict[Property, Answer] = {}
@@ -59,7 +60,9 @@ class PropertyReader:
             return dict.fromkeys(left, error) | answers
         return answers
 
-    async def _read_batch(self, batch: list[Property], answers: dict[Property, Answer]) -> None:
+    async def _read_batch(
+        self, batch: list[Property], answers: dict[Property, Answer], lost_before: bool = False
+    ) -> None:
         """Adds answers, or shrinks the batch size, or raises NoAnswerError."""
         if len(batch) == 1:
             answers[batch[0]] = await self._read_one(batch[0])
@@ -69,21 +72,28 @@ class PropertyReader:
             except UnsupportedError:
                 self._batch = self._largest = 1
             except TooLongError:
-                self._shrink(batch)
+                self._shrink(batch, _REGROW_LATEST)
             except RefusedError:
                 # Some devices fail a whole batch for one unknown object or property.
                 for half in batch[: len(batch) // 2], batch[len(batch) // 2 :]:
                     await self._read_batch(half, answers)
             except NoAnswerError:
-                # Dead, or is a router dropping long replies?
+                # Dead, or is a router dropping long replies? One loss proves neither, and smaller
+                # batches would only add to the load on a device or a gateway that is merely busy.
                 answers[batch[0]] = await self._read_one(batch[0])
-                self._shrink(batch)
+                if lost_before:
+                    self._shrink(batch, min(2 * self._regrow_after, _REGROW_LATEST))
+                else:
+                    await self._read_batch(batch, answers, lost_before=True)
         self._successes += 1
-        if self._successes >= _REGROW_AFTER:
+        if self._successes >= self._regrow_after:
+            if self._batch == self._largest:
+                self._regrow_after = _REGROW_SOONEST
             self._batch, self._successes = min(2 * self._batch, self._largest), 0
 
-    def _shrink(self, batch: list[Property]) -> None:
-        self._batch, self._successes = min(self._batch, (len(batch) + 1) // 2), 0
+    def _shrink(self, batch: list[Property], regrow_after: int) -> None:
+        self._batch = min(self._batch, (len(batch) + 1) // 2)
+        self._successes, self._regrow_after = 0, regrow_after
 
     async def _read_one(self, item: Property) -> Answer:
         request = ReadPropertyRequest(
