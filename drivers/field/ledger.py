@@ -2,7 +2,7 @@
 
 import asyncio
 import bisect
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -46,7 +46,8 @@ class Ledger:
 
     def __init__(self, record: Record, now_s: float) -> None:
         self.record = record
-        self._saving = threading.Lock()
+        # Its own, so that no write to the cooling waits for a thread behind other work.
+        self._saving = ThreadPoolExecutor(1, "ledger")
         self._wanted: dict[str, _Stored | None] = {}
         self._saved: dict[str, _Stored | None] = {}
         self.unreadable: set[str] = set()
@@ -95,17 +96,16 @@ class Ledger:
     async def save(self) -> str:
         """Returns the cause of a failure, or nothing. The next call tries again."""
         try:
-            await asyncio.to_thread(self._save)
+            await asyncio.get_running_loop().run_in_executor(self._saving, self._save)
         except OSError as error:
             return f"cannot write {self.record.path}: {error.strerror or error}"
         return ""
 
     def _save(self) -> None:
         # Always the latest state, so a save that outlives its cancelled caller undoes nothing.
-        with self._saving:
-            changed = {k: e for k, e in self._wanted.copy().items() if e is not self._saved.get(k)}
-            put = {key: entry for key, entry in changed.items() if entry is not None}
-            self.record.put_many({key: e.model_dump(mode="json") for key, e in put.items()})
-            self._saved.update(put)
-            self.record.drop_many(changed.keys() - put.keys())
-            self._saved.update(changed)
+        changed = {k: e for k, e in self._wanted.copy().items() if e is not self._saved.get(k)}
+        put = {key: entry for key, entry in changed.items() if entry is not None}
+        self.record.put_many({key: e.model_dump(mode="json") for key, e in put.items()})
+        self._saved.update(put)
+        self.record.drop_many(changed.keys() - put.keys())
+        self._saved.update(changed)
