@@ -13,6 +13,7 @@ import aiohttp
 from yarl import URL
 
 from coldaisle.config.http import HttpAccess
+from coldaisle.drivers.pacing import turn_to_ask, turn_to_go_on
 from coldaisle.drivers.wire import Fence
 from coldaisle.safety.record import DEPOSED
 
@@ -69,8 +70,10 @@ class HttpClient:
     async def request(
         self, url: str, max_bytes: int, form: Mapping[str, str] | None = None
     ) -> tuple[int, bytes]:
-        """The status and body of a GET, or of a POST of `form`. Raises ScrapeError."""
+        """The status and body of a GET, or of a POST of `form`, paced. Raises ScrapeError."""
+        await turn_to_ask()
         reply = await self.exchange("POST" if form else "GET", url, max_bytes, form, {})
+        await turn_to_go_on(asyncio.get_running_loop().create_future(), heavy=True)
         return reply.status, reply.body
 
     async def exchange(

@@ -9,8 +9,8 @@ from typing import Self
 from coldaisle.config.layout import Layout
 from coldaisle.config.site import Site
 from coldaisle.daemon.pods import probe_instances
-from coldaisle.drivers.agents.dialling import HANDSHAKE_S
 from coldaisle.drivers.agents.gateway import AgentSource, AgentWriter, probe_agents, release_agents
+from coldaisle.drivers.agents.lines import Lines
 from coldaisle.drivers.base import Clock, Source, Writer
 from coldaisle.drivers.dcgm import DcgmSource, probe_dcgm
 from coldaisle.drivers.etcd import probe_etcd
@@ -37,9 +37,9 @@ _HAND_BACK_S = 60.0
 class Equipment:
     """Building it opens nothing, and raises InputError for a site that cannot be served."""
 
-    def __init__(self, layout: Layout, clock: Clock, active: bool) -> None:
+    def __init__(self, layout: Layout, clock: Clock, active: bool, lines: Lines) -> None:
         self._layout, self._clock, self._active = layout, clock, active
-        self._field, self._agents = FieldSource(layout, clock), AgentSource(layout, clock)
+        self._field, self._agents = FieldSource(layout, clock), AgentSource(layout, clock, lines)
         self.prometheus = PrometheusSource(layout, clock, active=active)
         self._routing = RoutingSource(layout, clock)
         self._dcgm = DcgmSource(layout, clock, active=active)
@@ -58,9 +58,9 @@ class Equipment:
 
     @property
     def first_round_s(self) -> float:
-        """How long everything that is well takes to be read once, over new connections."""
-        site, connecting_s = self._layout.site, HANDSHAKE_S * len(self._agents.links)
-        return max(site.control.period_s, connecting_s) + site.agents.timeout_s
+        """How long everything that is well takes to be read once."""
+        site = self._layout.site
+        return max(site.control.period_s, self._agents.connecting_s) + site.agents.timeout_s
 
     def take_over(self, old: Self) -> None:
         """Keeps the last metrics of every server and instance that has not changed."""

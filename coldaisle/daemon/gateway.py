@@ -3,7 +3,6 @@
 import asyncio
 import math
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from coldaisle.config.errors import InputError
@@ -16,7 +15,8 @@ from coldaisle.daemon.outcomes import Outcomes
 from coldaisle.daemon.planning import Planning
 from coldaisle.daemon.sites import Sites, Successor
 from coldaisle.daemon.state import State
-from coldaisle.daemon.succession import inherit
+from coldaisle.daemon.succession import inherit, inherit_readings
+from coldaisle.drivers.agents.lines import Lines
 from coldaisle.drivers.base import Clock
 from coldaisle.journal.writer import Journal
 from coldaisle.learned.memory import SAVE_PERIOD_S, Memory
@@ -42,11 +42,12 @@ class Gateway:
         clock: Clock,
         active: bool,
         board: Board,
+        lines: Lines,
         model: Model | None = None,
         step_test: bool = False,
     ) -> None:
         self._state, self._clock, self._active, self._board = state, clock, active, board
-        self._sites = Sites(path, site, model, clock, active, self._note)
+        self._sites = Sites(path, site, model, clock, active, lines, self._note)
         self._loop, self._equipment = self._sites.build(Layout(self._sites.listed))
         self._memory = Memory(state.folder, model)
         self._memory.start(self._loop)
@@ -210,11 +211,7 @@ class Gateway:
         old, standing = self._loop, self._desk.standing
         self._end_step_test("the site has changed")
         self._memory.carry(old, loop)
-        if not self._desk.has_retired:
-            inherit(loop, old)
-        elif loop.layout is old.layout:
-            # The controller and the interlock believe in writes that were never made.
-            loop.state = replace(loop.state, screen=old.screen.state, estimator=old.estimator.state)
+        (inherit_readings if self._desk.has_retired else inherit)(loop, old)
         equipment.take_over(self._equipment)
         self._loop, self._equipment = loop, equipment
         self._desk.install(loop, standing)

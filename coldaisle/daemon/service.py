@@ -5,6 +5,7 @@ import gc
 import math
 import signal
 from collections.abc import Callable, Coroutine
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from coldaisle.daemon.hand_back import not_handed_back
 from coldaisle.daemon.replica import detach
 from coldaisle.daemon.standby import Standby
 from coldaisle.daemon.state import State
+from coldaisle.drivers.agents.lines import Lines
 from coldaisle.learned.model import Model
 from coldaisle.logs import describe
 from coldaisle.notify import notify
@@ -37,18 +39,18 @@ async def run_gateway(
 ) -> None:
     gc.freeze()  # Or each full collection would hold up a step to look through the libraries.
     site, clock = load_site(path), steady_clock()
-    with State(site.state_dir) as state:
+    with State(site.state_dir) as state, closing(Lines()) as lines:
         board = Board(site, clock, active)
 
         def build(site: Site) -> Gateway:
             nonlocal step_test
             once, step_test = step_test, False
-            return Gateway(path, site, state, clock, active, board, model, once)
+            return Gateway(path, site, state, clock, active, board, lines, model, once)
 
         process = _Process(build)
         # Whatever is wrong with the site shows now, before a port opens or a leader is relied on.
         if active and site.standby:
-            standby = Standby(path, site, state, board)
+            standby = Standby(path, site, state, board, lines)
             process.on_reload, work = standby.reload, partial(process.take_turns, standby)
         else:
             if active:

@@ -14,6 +14,8 @@ from coldaisle.daemon.equipment import Equipment
 from coldaisle.daemon.hand_back import release_in_turn
 from coldaisle.daemon.replica import is_replicated, win_lead
 from coldaisle.daemon.state import State
+from coldaisle.drivers.agents.lines import Lines
+from coldaisle.drivers.agents.readiness import keep_connected
 from coldaisle.drivers.faults import Faults
 from coldaisle.notify import notify
 from coldaisle.web.board import Board
@@ -24,10 +26,11 @@ _log = structlog.get_logger()
 
 
 class Standby:
-    def __init__(self, path: Path, site: Site, state: State, board: Board) -> None:
-        self._path, self._state, self._board = path, state, board
+    def __init__(self, path: Path, site: Site, state: State, board: Board, lines: Lines) -> None:
+        self._path, self._state, self._board, self._lines = path, state, board, lines
         self.site = self._checked(site)
         self._faults = Faults("election_fault")
+        self._connecting: asyncio.Task[None] | None = None
         if state.held and not is_replicated(state):
             raise RunError(
                 f"{state.folder} shows things held by a run with no standby, and a leader's record "
@@ -50,6 +53,7 @@ class Standby:
                 _log.error("reload_rejected", subject=str(self._path), message=str(error))
         else:
             self.site = site
+            self._stop_connecting()
             if self._board.standby is not None:
                 _log.info("reloaded", subject=str(self._path), message="for when this one leads")
 
@@ -63,12 +67,18 @@ class Standby:
             self._report(candidacy)
             leader = None if candidacy.fault else candidacy.leader
             self._board.standby = name_of(leader) if leader else ""
+            if leader and self._connecting is None:
+                self._connecting = asyncio.create_task(keep_connected(self.site, self._lines))
             if leader and leader != told:
                 _log.info("standing_by", leader=name_of(told := leader))
             return stop.is_set()
 
         notify("READY=1\nSTATUS=standing by")
-        if won := await win_lead(candidacy, self._state, look):
+        try:
+            won = await win_lead(candidacy, self._state, look)
+        finally:
+            self._stop_connecting()
+        if won:
             self._board.standby = None
             _log.info("leading", lead_s=candidacy.lead_s, held=len(self._state.held))
         return won
@@ -88,6 +98,11 @@ class Standby:
         leader = await release_in_turn(self.site, self._state)
         _log.info("left", message=f"{leader!r} leads" if leader else "nothing is held")
 
+    def _stop_connecting(self) -> None:
+        if self._connecting:
+            self._connecting.cancel()
+            self._connecting = None
+
     def _report(self, candidacy: Candidacy) -> None:
         alone = "no standby is waiting" if candidacy.leads_alone else None
         self._board.election_fault = candidacy.fault or alone
@@ -96,5 +111,5 @@ class Standby:
 
     def _checked(self, site: Site) -> Site:
         """A missing certificate must not wait for a takeover to show."""
-        Equipment(Layout(site), self._board.clock, active=True)
+        Equipment(Layout(site), self._board.clock, True, self._lines)
         return site

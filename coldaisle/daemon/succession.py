@@ -41,6 +41,12 @@ def inherit(new: Loop, old: Loop) -> None:
         new.state = state if same_power else replace(state, interlock=new.interlock.state)
 
 
+def inherit_readings(new: Loop, old: Loop) -> None:
+    """After a hold, the controller and the interlock believe in writes that were never made."""
+    if new.layout is old.layout:
+        new.state = replace(new.state, screen=old.screen.state, estimator=old.estimator.state)
+
+
 def _same_shape(new: Layout, old: Layout) -> bool:
     """Whether every index but an instance's means what it did."""
 

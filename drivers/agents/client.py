@@ -1,19 +1,18 @@
 """Calls to node agents, within limits of time and size."""
 
-import asyncio
+import hashlib
 import ssl
+from functools import cached_property
 from typing import Self, TypeVar
 
-import aiohttp
+import httptools
 import msgspec
-from aiohttp.http import HttpProcessingError
-from aiohttp.streams import EofStream
 from yarl import URL
 
 from coldaisle.config.compute import AgentAccess
 from coldaisle.config.errors import InputError
 from coldaisle.config.loopback import is_loopback
-from coldaisle.drivers.agents.lines import CannotConnect, Lines
+from coldaisle.drivers.agents.lines import CannotConnect, Lines, Peer, TooLong
 from coldaisle.drivers.agents.protocol import (
     COMMAND_PATH,
     MAX_REPORT_BYTES,
@@ -23,10 +22,11 @@ from coldaisle.drivers.agents.protocol import (
     Report,
 )
 from coldaisle.drivers.agents.tls import tls_context
-from coldaisle.drivers.polling import ScrapeError
+from coldaisle.drivers.wire import Fence
 from coldaisle.safety.lease import Refused
 
 _T = TypeVar("_T")
+_BROKEN = CannotConnect, OSError, httptools.HttpParserError, httptools.HttpParserUpgrade
 
 
 class AgentError(Exception):
@@ -34,26 +34,25 @@ class AgentError(Exception):
 
 
 class AgentClient:
-    """The connections to a site's agents. They last as long as its `async with`."""
+    """Calls are made inside its `async with`, which also ends any connections of its own."""
 
-    def __init__(self, access: AgentAccess) -> None:
-        self._access = access
-        self._tls: ssl.SSLContext | None = None
+    def __init__(self, access: AgentAccess, shared: Lines | None = None) -> None:
+        self._access, self._shared = access, shared
         self._lines: Lines | None = None
 
     async def __aenter__(self) -> Self:
-        self._lines = Lines()
+        self._lines = self._shared or Lines()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         lines, self._lines = self._lines, None
-        if lines is not None:
+        if lines and not self._shared:
             lines.close()
 
     def remote(self, url: str) -> "RemoteAgent":
-        return RemoteAgent(self, self.base_url(url))
+        return RemoteAgent(self, self.peer(url))
 
-    def base_url(self, url: str) -> URL:
+    def peer(self, url: str) -> Peer:
         """Raises InputError for a URL that would not be safe to use."""
         try:
             base = URL(url)
@@ -61,34 +60,38 @@ class AgentClient:
             base = URL()
         if base.scheme not in ("http", "https") or not base.host:
             raise InputError(f'{url!r} is not "local" or a URL such as https://gpu01:9477')
-        if base.scheme == "http" and not is_loopback(base.host):
-            raise InputError(f"{url} is not on loopback, so it needs https (see coldaisle certs)")
-        if base.scheme == "https" and self._tls is None:
-            access = self._access
-            if not (access.ca_file and access.cert_file and access.key_file):
-                raise InputError(f"{url} needs ca_file, cert_file and key_file (coldaisle certs)")
-            self._tls = tls_context(access.ca_file, access.cert_file, access.key_file, server=False)
-        return base
+        if base.scheme == "http":
+            if not is_loopback(base.host):
+                raise InputError(
+                    f"{url} is not on loopback, so it needs https (see coldaisle certs)"
+                )
+            return Peer(base)
+        if self._credentials is None:
+            raise InputError(f"{url} needs ca_file, cert_file and key_file (coldaisle certs)")
+        return Peer(base, *self._credentials)
 
     async def call(
-        self, url: URL, command: msgspec.Struct | None, reply: type[_T], max_bytes: int
+        self,
+        peer: Peer,
+        path: str,
+        command: msgspec.Struct | None,
+        reply: type[_T],
+        max_bytes: int,
+        fence: Fence | None = None,
     ) -> _T:
-        """Raises AgentError or Refused."""
+        """Raises AgentError, Refused or, if the `fence` has closed, Withheld."""
+        if self._lines is None:
+            raise AgentError("the gateway's connections are closed")
+        request = peer.request(path, msgspec.json.encode(command) if command else None)
+        timeout_s = self._access.timeout_s
         try:
-            async with asyncio.timeout(self._access.timeout_s):
-                status, body = await self._exchange(url, command, max_bytes)
+            status, body = await self._lines.exchange(peer, request, max_bytes, timeout_s, fence)
         except TimeoutError:
-            raise AgentError(f"no answer within {self._access.timeout_s:g} s") from None
-        except ScrapeError as error:
-            raise AgentError(str(error)) from None
-        except (
-            CannotConnect,
-            aiohttp.ClientError,
-            HttpProcessingError,
-            EofStream,
-            OSError,
-        ) as error:
-            raise AgentError(_explain(error, url)) from None
+            raise AgentError(f"no answer within {timeout_s:g} s") from None
+        except TooLong:
+            raise AgentError(f"the reply is larger than {max_bytes / 1e6:g} MB") from None
+        except _BROKEN as error:
+            raise AgentError(_explain(error, peer.base)) from None
         try:
             if status == 200:
                 return msgspec.json.decode(body, type=reply)
@@ -96,28 +99,28 @@ class AgentClient:
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise AgentError(f"not a version 1 agent's reply (HTTP {status}): {error}") from None
 
-    async def _exchange(
-        self, url: URL, command: msgspec.Struct | None, max_bytes: int
-    ) -> tuple[int, bytes]:
-        if self._lines is None:
-            raise AgentError("the gateway's connections are closed")
-        body = msgspec.json.encode(command) if command else None
-        return await self._lines.exchange(url, self._tls, body, max_bytes)
+    @cached_property
+    def _credentials(self) -> tuple[bytes, ssl.SSLContext] | None:
+        access = self._access
+        if not (access.ca_file and access.cert_file and access.key_file):
+            return None
+        tls = tls_context(access.ca_file, access.cert_file, access.key_file, server=False)
+        certificates = access.ca_file.read_bytes() + access.cert_file.read_bytes()
+        return hashlib.sha256(certificates).digest(), tls
 
 
 class RemoteAgent:
     """An agent's `report` and `command`, over HTTP."""
 
-    def __init__(self, client: AgentClient, base: URL) -> None:
-        self._client = client
-        self._report_url = base / REPORT_PATH[1:]
-        self._command_url = base / COMMAND_PATH[1:]
+    def __init__(self, client: AgentClient, peer: Peer) -> None:
+        self._client, self.peer = client, peer
 
     async def report(self) -> Report:
-        return await self._client.call(self._report_url, None, Report, MAX_REPORT_BYTES)
+        return await self._client.call(self.peer, REPORT_PATH, None, Report, MAX_REPORT_BYTES)
 
-    async def command(self, command: Command) -> Report:
-        return await self._client.call(self._command_url, command, Report, MAX_REPORT_BYTES)
+    async def command(self, command: Command, fence: Fence | None = None) -> Report:
+        call = self._client.call
+        return await call(self.peer, COMMAND_PATH, command, Report, MAX_REPORT_BYTES, fence)
 
 
 def _explain(error: Exception, url: URL) -> str:

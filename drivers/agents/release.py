@@ -7,7 +7,7 @@ from pathlib import Path
 from coldaisle.config.errors import InputError, RunError
 from coldaisle.config.site import Site
 from coldaisle.drivers.agents.client import AgentClient, AgentError, RemoteAgent
-from coldaisle.drivers.agents.dialling import Dialling
+from coldaisle.drivers.agents.lines import Lines, Withheld
 from coldaisle.drivers.agents.local import LOCAL, LocalAgent
 from coldaisle.drivers.agents.protocol import Command
 from coldaisle.safety.lease import Claim, Refused
@@ -50,9 +50,12 @@ def held_agents(record: Record) -> dict[str, str]:
     return {k.removeprefix(_HELD): str(e.get("url")) for k, e in entries if k.startswith(_HELD)}
 
 
-async def release_agents(site: Site, record: Record, inside: LocalAgent | None = None) -> list[str]:
+async def release_agents(
+    site: Site, record: Record, inside: LocalAgent | None = None, lines: Lines | None = None
+) -> list[str]:
     """Restore what was found on every agent on record. Returns what could not be."""
-    left = await release_these(site, record, held_agents(record), identity_of(record), inside)
+    held, identity = held_agents(record), identity_of(record)
+    left = await release_these(site, record, held, identity, inside, lines)
     return [f"{name}: {problem}" for name, problems in left.items() for problem in problems]
 
 
@@ -62,9 +65,10 @@ async def release_these(
     held: dict[str, str],
     identity: tuple[str, int] | None,
     inside: LocalAgent | None = None,
+    lines: Lines | None = None,
 ) -> dict[str, list[str]]:
     """Returns the problems of each server that is not wholly handed back."""
-    timeout_s, dialling = max(site.agents.timeout_s, _PATIENCE_S), Dialling()
+    access = site.agents.model_copy(update={"timeout_s": max(site.agents.timeout_s, _PATIENCE_S)})
 
     async def release(client: AgentClient, name: str, url: str) -> list[str]:
         try:
@@ -73,13 +77,12 @@ async def release_these(
             elif identity is None:
                 left = ["the record does not say which gateway held it"]
             else:
-                async with dialling.turn():
-                    left = await _release_remote(client.remote(url), record, *identity)
+                left = await _release_remote(client.remote(url), record, *identity)
         except (AgentError, Refused, InputError, RunError) as error:
             left = [str(error)]
         return left
 
-    async with AgentClient(site.agents.model_copy(update={"timeout_s": timeout_s})) as client:
+    async with AgentClient(access, lines) as client:
         results = await asyncio.gather(*(release(client, *item) for item in held.items()))
     left = {name: problems for name, problems in zip(held, results, strict=True) if problems}
     done = [name for name, _ in held.items() & held_agents(record).items() if name not in left]
@@ -105,11 +108,12 @@ async def _release_remote(
         return ["its agent is not active: run `coldaisle agent --release --force` there"]
     if report.gateway != gateway or (report.held and report.epoch > epoch):
         return []  # Another gateway, or a later run of this one, has taken over whatever was ours.
-    if not record.may_write():
-        return [DEPOSED]
     stamp = report.session, report.clock_s, 2 * _PATIENCE_S
     claim = Claim(gateway, epoch, report.sequence + _FENCE, *stamp)
-    report = await agent.command(Command(1, claim, {}, release=True))
+    try:
+        report = await agent.command(Command(1, claim, {}, release=True), record.may_write)
+    except Withheld:
+        return [DEPOSED]
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_PATIENCE_S):
             while report.outstanding:

@@ -1,8 +1,6 @@
 """GPU readings from every node agent of a site."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -11,7 +9,7 @@ import numpy as np
 
 from coldaisle.config.layout import Layout, Server
 from coldaisle.drivers.agents.client import AgentClient, AgentError, RemoteAgent
-from coldaisle.drivers.agents.dialling import Dialling
+from coldaisle.drivers.agents.lines import HANDSHAKE_S, Lines, Withheld
 from coldaisle.drivers.agents.local import LOCAL, LocalAgent
 from coldaisle.drivers.agents.protocol import Command, GpuStatus, Report
 from coldaisle.drivers.base import Clock
@@ -67,9 +65,10 @@ class Link:
 class AgentSource:
     """By itself it only reads. Raises InputError for an agent that cannot be called safely."""
 
-    def __init__(self, layout: Layout, clock: Clock) -> None:
+    def __init__(self, layout: Layout, clock: Clock, lines: Lines | None = None) -> None:
+        """With `lines`, it takes up the connections that an earlier source left there."""
         self.layout = layout
-        self._clock = clock
+        self._clock, self.lines = clock, lines
         self._is_large = sum(bool(server.group.agent) for server in layout.servers) > _LARGE_FLEET
         access = layout.site.agents
         if self._is_large:
@@ -77,7 +76,7 @@ class AgentSource:
             # reply is waited for instead: silence shows in the age of the last one.
             timeout_s = max(access.timeout_s, layout.site.control.lease_s / 3)
             access = access.model_copy(update={"timeout_s": timeout_s})
-        self._client = AgentClient(access)
+        self._client = AgentClient(access, lines)
         self._period_s = layout.site.control.period_s
         self.links = [
             self._link(number, server, server.url(server.group.agent))
@@ -86,7 +85,7 @@ class AgentSource:
         ]
         # A command's reply saves a poll. A large fleet accepts older readings to save nearly all.
         self._fresh_s = self._period_s * (0.95 if self._is_large else 0.5)
-        self._dialling = Dialling()
+        self._peers = {k.agent.peer for k in self.links if isinstance(k.agent, RemoteAgent)}
         self.writing = False
         """Set by a writer, as are the next two."""
         self.identity: tuple[str, int] | None = None
@@ -110,7 +109,14 @@ class AgentSource:
         )
         return Link(number, server, url, agent, Roster(server.group.gpus))
 
+    @property
+    def connecting_s(self) -> float:
+        """How long the connections that are still lacking will take to make."""
+        return HANDSHAKE_S * sum(peer not in (self.lines or ()) for peer in self._peers)
+
     async def run(self) -> None:
+        if self.lines:
+            self.lines.keep_only(self._peers)
         inside = [link.agent for link in self.links if isinstance(link.agent, LocalAgent)]
         try:
             async with self._client, asyncio.TaskGroup() as tasks:
@@ -150,7 +156,7 @@ class AgentSource:
             return
         problem = None
         try:
-            if not await self._call(link, partial(link.agent.command, command), fence):
+            if not await self._call(link, command, fence):
                 return  # The polls report silence, and allow for one lost message.
         except Refused as error:
             problem = str(error)
@@ -167,19 +173,25 @@ class AgentSource:
         if is_fresh or (self._is_large and link.calls):
             return
         try:
-            await self._call(link, link.agent.report, lambda: True)
+            await self._call(link, None, None)
         except Refused as error:
             self._faults.report(link.server.name, str(error))
 
-    async def _call(self, link: Link, ask: Callable[[], Awaitable[Report]], fence: Fence) -> bool:
+    async def _call(self, link: Link, command: Command | None, fence: Fence | None) -> bool:
         """Whether it was answered. Raises Refused."""
-        is_connected = link.report is not None and not link.misses
+        agent, sent_s = link.agent, self._clock()
         link.calls += 1
         try:
-            async with nullcontext() if is_connected else self._dialling.turn():
-                if not fence():
-                    return False
-                sent_s, report = self._clock(), await ask()
+            if command is None:
+                report = await agent.report()
+            elif isinstance(agent, RemoteAgent):
+                report = await agent.command(command, fence)
+            elif fence and fence():
+                report = await agent.command(command)
+            else:
+                return False
+        except Withheld:
+            return False
         except AgentError as error:
             link.misses += 1
             self._faults.report(link.server.name, str(error))

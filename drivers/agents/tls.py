@@ -1,14 +1,10 @@
 """Mutual TLS between a gateway and its agents. Each trusts the site's own CA and no other."""
 
-import asyncio.sslproto
 import ssl
 from pathlib import Path
 
 from coldaisle.config.errors import InputError
 from coldaisle.config.loopback import is_loopback
-
-# asyncio fills 256 KiB for each TLS connection, which is 335 MB at 1,280 agents. A record is 16.
-asyncio.sslproto.SSLProtocol.max_size = 17 * 1024
 
 
 def tls_context(ca_file: Path, cert_file: Path, key_file: Path, *, server: bool) -> ssl.SSLContext:
@@ -16,6 +12,8 @@ def tls_context(ca_file: Path, cert_file: Path, key_file: Path, *, server: bool)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_mode = ssl.CERT_REQUIRED
+    if server:
+        context.num_tickets = 0  # No session is ever resumed, and each ticket costs a millisecond.
     try:
         context.load_verify_locations(ca_file)
     except OSError as error:

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Coroutine
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coldaisle.config.errors import RunError
 from coldaisle.drivers.agents.local import LOCAL, LocalAgent
@@ -25,8 +26,9 @@ from coldaisle.safety.lease import Claim, Terms
 from coldaisle.safety.record import Entry, Record
 
 _TIDY_PERIOD_S = 60.0
+_NOTHING = np.array(None)
 _BATCH, _BATCH_GAP_S = 32, 0.025
-"""A thousand requests at once would hold up the control loop, and time each other out."""
+"""Commands are made a few at a time, or a thousand would hold up everything else."""
 
 
 class AgentWriter:
@@ -82,7 +84,8 @@ class AgentWriter:
     async def release(self) -> list[str]:
         await self.pause()
         inside = next(iter(self._inside.values()), None)
-        return await release_agents(self._source.layout.site, self._record, inside)
+        source = self._source
+        return await release_agents(source.layout.site, self._record, inside, source.lines)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -130,29 +133,30 @@ class AgentWriter:
     ) -> None:
         share_w = np.where(self._source.layout.gpu_cap_enabled, approved.share_w, np.nan)
         table = np.floor(np.column_stack((approved.cap_w, approved.clock_mhz, share_w)))
-        rows = np.ma.masked_array(
-            table, ~np.isfinite(table) | approved.gpu_release[:, None]
-        ).tolist()
-        commands = {}
+        table = np.where(np.isfinite(table) & ~approved.gpu_release[:, None], table, _NOTHING)
+        links = []
         for link, report in reports.items():
             if not report.active or self._source.is_rival(report):
                 continue
-            seats = zip(link.roster.uuids, rows[link.server.slots], strict=True)
-            gpus = {uuid: Terms(*row) for uuid, row in seats if uuid}
-            if link in self._asked or _asks_anything(gpus, report):
+            if link in self._asked or _asks_anything(_terms(link, table), report):
                 self._asked.add(link)
-                stamp = report.session, report.clock_s, approved.lease_s
-                commands[link] = Command(1, Claim(gateway, epoch, approved.sequence, *stamp), gpus)
-        for link in await self._put_on_record(list(commands)):
+                links.append(link)
+        for link in await self._put_on_record(links):
             self._source.blocked[link.number] = True
-            del commands[link]
-        if self._stopped:
-            return
-        self._queued |= commands
-        latest_s = self._source.layout.site.control.period_s / 2
-        for count, link in enumerate(k for k in commands if k not in self._sending):
-            delay_s = min(count // _BATCH * _BATCH_GAP_S, latest_s)
-            self._sending[link] = self._spawn(self._send(link, delay_s))
+            links.remove(link)
+        now_s = asyncio.get_running_loop().time
+        began_s, latest_s = now_s(), self._source.layout.site.control.period_s / 2
+        for count, link in enumerate(links):
+            if count and not count % _BATCH:
+                due_s = began_s + min(count // _BATCH * _BATCH_GAP_S, latest_s)
+                await asyncio.sleep(due_s - now_s())
+            if self._stopped:
+                return
+            stamp = reports[link].session, reports[link].clock_s, approved.lease_s
+            claim = Claim(gateway, epoch, approved.sequence, *stamp)
+            self._queued[link] = Command(1, claim, _terms(link, table))
+            if link not in self._sending:
+                self._sending[link] = self._spawn(self._send(link))
 
     async def _put_on_record(self, links: list[Link]) -> list[Link]:
         """Returns those that could not be."""
@@ -168,9 +172,8 @@ class AgentWriter:
         self._faults.report("state_dir", None)
         return []
 
-    async def _send(self, link: Link, delay_s: float) -> None:
+    async def _send(self, link: Link) -> None:
         try:
-            await asyncio.sleep(delay_s)
             while command := self._queued.pop(link, None):
                 await self._source.send(link, command, self._may_send)
         finally:
@@ -190,6 +193,11 @@ def _no_longer_listed(held: dict[str, str], links: list[Link]) -> tuple[dict[str
 
 def _held_entries(links: list[Link]) -> dict[str, Entry]:
     return {held_key(link.server.name): {"url": link.url} for link in links}
+
+
+def _terms(link: Link, table: NDArray[np.object_]) -> dict[str, Terms]:
+    seats = zip(link.roster.uuids, table[link.server.slots].tolist(), strict=True)
+    return {uuid: Terms(*row) for uuid, row in seats if uuid}
 
 
 def _asks_anything(gpus: dict[str, Terms], report: Report) -> bool:

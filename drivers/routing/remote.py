@@ -17,7 +17,7 @@ class RemoteKeeper:
     def __init__(self, url: str, access: AgentAccess) -> None:
         timeout_s = max(access.timeout_s, _PATIENCE_S)
         self._client = AgentClient(access.model_copy(update={"timeout_s": timeout_s}))
-        self._base = self._client.base_url(url)
+        self._peer = self._client.peer(url)
 
     async def __aenter__(self) -> Self:
         await self._client.__aenter__()
@@ -33,4 +33,4 @@ class RemoteKeeper:
         return await self._call(COMMAND_PATH, command)
 
     async def _call(self, path: str, command: Command | None) -> Report:
-        return await self._client.call(self._base / path[1:], command, Report, MAX_MESSAGE_BYTES)
+        return await self._client.call(self._peer, path, command, Report, MAX_MESSAGE_BYTES)

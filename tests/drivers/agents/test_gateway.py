@@ -15,7 +15,6 @@ from coldaisle.config.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.config.site import Site
 from coldaisle.drivers.agents.core import Agent
-from coldaisle.drivers.agents.dialling import Dialling
 from coldaisle.drivers.agents.gateway import AgentSource, AgentWriter, probe_agents, release_agents
 from coldaisle.drivers.agents.routes import agent_app
 from coldaisle.drivers.gpu.nvml import NvmlBackend
@@ -393,19 +392,3 @@ async def test_a_large_fleets_failing_agent_is_only_polled_until_it_answers(rig,
     del rig.pages["a"]
     await gateway.apply(500)
     assert rig.gpus.caps_w == [500, 500]
-
-
-async def test_connections_begin_a_few_at_a_time_and_dead_ones_hold_up_nobody():
-    dialling, begun = Dialling(), []
-
-    async def dial(number):
-        async with dialling.turn():
-            begun.append(number)
-            await asyncio.Future()
-
-    calls = [asyncio.create_task(dial(number)) for number in range(40)]
-    await asyncio.sleep(0)
-    assert begun == list(range(8))
-    await until(lambda: len(begun) == 40)
-    for call in calls:
-        call.cancel()
