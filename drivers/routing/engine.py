@@ -17,9 +17,9 @@ from coldaisle.drivers.engine_page import read_engine_page
 from coldaisle.drivers.exposition import MAX_PAGE_BYTES
 from coldaisle.drivers.polling import (
     HttpClient,
-    NoAnswerError,
     Reply,
     ScrapeError,
+    SilenceError,
     read_at_most,
     status_error,
 )
@@ -64,7 +64,7 @@ class Engine:
             async with HttpClient(self._access) as client:
                 page = await client.get(str(self._metrics_url(form)), MAX_PAGE_BYTES)
             totals = read_engine_page(page, None).totals
-        except NoAnswerError:
+        except SilenceError:
             return None
         except ScrapeError as error:
             raise SteeringError(f"the metrics of {form.name}: {error}") from None
