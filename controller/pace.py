@@ -9,9 +9,9 @@ from coldaisle.config.layout import Layout
 from coldaisle.models.demand import Served
 from coldaisle.models.latency import Engine, Mix, Objective, Pacing
 
-_START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 7.0, 3.0, 60.0
+_START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 10.5, 4.5, 90.0
 # Coarse histograms and chance both blur the count, so part of the budget is left unspent.
-_BUDGET_USED = 0.92
+_BUDGET_USED = 0.96
 # A pool that its budget holds to such clocks will be overrun by the worst bursts, so it spends only
 # this much of the rest of the time's allowance, and saves the remainder for them.
 _RATIONED_CLOCKS, _RATIONED_USE = (0.7, 0.9), (0.25, 1.0)
@@ -22,11 +22,27 @@ _FEEDBACK_S, _FEEDBACK_MISSES, _GAIN = 600.0, 20.0, 0.1
 _EARLY_GAIN, _EARLY_S = 3.0, 1200.0
 # An overload misses everything, and says nothing of the tail.
 _MOST_SURPRISE = 0.3
-_BATCH_TAU_S = 10.0
+_BATCH_TAU_S = 7.0
 _FALL_TAU_S = 10.0
-_GAUGE_WEIGHT = 0.4
+_GAUGE_WEIGHT = 0.3
 # An instance may get far more than its weight says, as when it takes what others spill.
 _GAUGE_FLOOR = 0.8
+# The aim for a token is tightened by this much of the lag, and by this many prefills, spread over
+# a request's tokens, for each prompt that waits: its prefill is about to hold every stream up.
+_CATCH_UP, _PREFILLS_PER_WAITING = 0.65, 18.0
+# As shares of the objective.
+_MOST_AHEAD, _MOST_BEHIND = 0.1, 0.25
+
+
+@dataclass(frozen=True)
+class Work:
+    """What each instance has in hand."""
+
+    batch: Floats
+    """Requests in flight. NaN where that is unknown."""
+    waiting: Floats
+    requests_per_s: Floats
+    lag_s: Floats
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,11 @@ class PaceState:
     time_s: float
     batch: Floats
     clock: Floats
+    """What its load needs."""
+    asked: Floats
+    """The same, raised while its streams are behind and lowered while they are ahead."""
+    standing: Floats
+    """What was asked a step ago, which is all that the ceilings read back can show yet."""
     caution: Floats
     """For each pool: how many spreads above the mean must still keep the objective."""
     excess: Floats
@@ -52,28 +73,35 @@ class Pace:
         self._prefill = np.array([pool.phase == "prefill" for pool in pools], bool)[self._pool]
         count, caution = len(self._pool), np.full(len(pools), _START_CAUTION)
         self._grid: tuple[Engine, Mix, Pacing] | None = None
+        unknown = missing(count)
         self.state = PaceState(
-            -np.inf, missing(count), missing(count), caution, 0 * caution, np.ones(len(pools))
+            -np.inf, unknown, unknown, unknown, unknown, caution, 0 * caution, np.ones(len(pools))
         )
 
-    def update(
-        self, time_s: float, engine: Engine, mix: Mix, batch: Floats, requests_per_s: Floats
-    ) -> Floats:
+    def update(self, time_s: float, engine: Engine, mix: Mix, work: Work) -> Floats:
         """Each instance's clock, as a share of the top; NaN where its load is unknown."""
-        state = self.state
+        state, batch = self.state, work.batch
         step_s = time_s - state.time_s
         usual = smooth(state.batch, batch, np.exp(-step_s / _BATCH_TAU_S))
         # The batch shows how this instance fares, but trails a burst; arrivals show the burst.
         pacing = self.on_grid(engine, mix)
-        arriving = pacing.steady_batch(requests_per_s * mix.output_tokens)
-        expected = arriving + _GAUGE_WEIGHT * (np.maximum(usual, batch) - arriving)
+        arriving = pacing.steady_batch(work.requests_per_s * mix.output_tokens)
+        expected = arriving + _GAUGE_WEIGHT * (usual - arriving)
         expected = np.maximum(expected, _GAUGE_FLOOR * usual)
         # A prefill engine's gauge counts a queue, not a batch.
-        expected = np.where(self._prefill, arriving + 0 * batch, expected)
-        clock = pacing.slowest_clock(self.objective, state.caution[self._pool], expected)
-        clock = np.maximum(clock, smooth(state.clock, clock, np.exp(-step_s / _FALL_TAU_S)))
-        self.state = replace(state, time_s=time_s, batch=usual, clock=clock)
-        return clock
+        expected = np.where(np.isnan(batch), np.nan, np.where(self._prefill, arriving, expected))
+        caution, tpot_s = state.caution[self._pool], self.objective.tpot_s
+        steady = pacing.slowest_clock(self.objective, caution, expected)
+        clock = np.maximum(steady, smooth(state.clock, steady, np.exp(-step_s / _FALL_TAU_S)))
+        behind_s = _PREFILLS_PER_WAITING * work.waiting * pacing.prefill_s_per_request[-1]
+        behind_s += _CATCH_UP * work.lag_s
+        aim_s = tpot_s - np.clip(behind_s, -_MOST_AHEAD * tpot_s, _MOST_BEHIND * tpot_s)
+        asked = pacing.slowest_clock(replace(self.objective, tpot_s=aim_s), caution, expected)
+        asked = np.minimum(asked + clock - steady, 1)
+        self.state = replace(
+            state, time_s=time_s, batch=usual, clock=clock, asked=asked, standing=state.asked
+        )
+        return asked
 
     def on_grid(self, engine: Engine, mix: Mix) -> Pacing:
         """The last one again, between the reviews that change its inputs."""
@@ -102,8 +130,8 @@ class Pace:
         excess = state.excess * np.exp(-span_s / _FEEDBACK_S) + surprise
         # Kept objectives prove less caution safe only where caution is what sets the clock: not at
         # the knee, and not in shadow mode. Misses at top clock or under a limit prove nothing.
-        tested = (state.clock > engine.knee_clock + 0.005) & (in_force < state.clock + 0.05)
-        in_play = (state.clock < rationed - 0.005) & (in_force > state.clock - 0.05)
+        tested = (state.clock > engine.knee_clock + 0.005) & (in_force < state.standing + 0.05)
+        in_play = (state.clock < rationed - 0.005) & (in_force > state.standing - 0.05)
         share = np.where(excess > 0, self._share(in_play, served), self._share(tested, served))
         gain = _GAIN * (1 + _EARLY_GAIN * np.exp(-state.adapted_s / _EARLY_S))
         caution = state.caution * np.exp(gain * surprise * share)

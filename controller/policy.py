@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats, fill, group_mean, missing, spread
-from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
 from coldaisle.controller.allocator import WORKING_DRAW, Allocation, Allocator, Allowance, Wish
+from coldaisle.controller.chores import Chore, Chores, ChoresState
 from coldaisle.controller.cooling import PLANS_MISSED, CoolingMoves, CoolingState
 from coldaisle.controller.groups import Groups
 from coldaisle.controller.headroom import Supply, headroom
@@ -25,8 +25,6 @@ from coldaisle.models.snapshot import Holder, Snapshot
 from coldaisle.models.throttle import ThermalEstimate
 from coldaisle.models.zone_air import ZoneAir, ZoneAirTracker, hottest_inlet_c
 
-# Rooms, request sizes and miss rates move over minutes, so they are not worked out at every step.
-_REVIEW_PERIOD_S = 30.0
 _URGENT_PERIOD_S = 4.0
 # An instance that asks for this much of its top clock should have company.
 _HURRIED_CLOCK = 0.85
@@ -51,9 +49,6 @@ class Agenda:
     plan: Plan | None
     """The last that was solved."""
     failing: bool
-    requested_s: float
-    request_waits: bool
-    reviewed_s: float
     steered_s: float
     emergency: bool
     rationed_clock: Floats
@@ -64,6 +59,7 @@ class Agenda:
 @dataclass(frozen=True)
 class ControllerState:
     agenda: Agenda
+    chores: ChoresState
     draw: DrawState
     serving: ServingState
     air: ZoneAir
@@ -86,18 +82,12 @@ class Controller:
         self._steerer, self._sizing = Steerer(layout), Sizing(layout)
         self._no_lever = ~(layout.gpu_cap_enabled | layout.gpu_clock_enabled)
         self._steered = bool((layout.instance_route_enabled | layout.instance_batch_enabled).any())
-        self._review_period_s = min(_REVIEW_PERIOD_S, layout.site.control.plan_period_s / 2)
-        envelopes = [envelope_of(zone) for zone in layout.site.zones.values()]
-        self._aim_c = np.array([envelope.inlet_max_c for envelope in envelopes])
-        self._trip_c = np.array([envelope.inlet_trip_c for envelope in envelopes])
-        count, never = len(layout.actuators), -np.inf
+        self._chores = Chores(layout)
+        count = len(layout.actuators)
         self._agenda = Agenda(
             plan=None,
             failing=False,
-            requested_s=never,
-            request_waits=False,
-            reviewed_s=never,
-            steered_s=never,
+            steered_s=-np.inf,
             emergency=False,
             rationed_clock=np.ones(len(layout.instances)),
             setting=missing(count),
@@ -108,6 +98,7 @@ class Controller:
     def state(self) -> ControllerState:
         return ControllerState(
             self._agenda,
+            self._chores.state,
             self._draw.state,
             self._serving.state,
             self._air.state,
@@ -124,7 +115,7 @@ class Controller:
         self._serving.state, self._air.state = state.serving, state.air
         self._cooling.state, self.adapter.state = state.cooling, state.adapter
         self._steerer.state, self._sizing.state = state.steering, state.sizing
-        self.jobs.state = state.jobs
+        self.jobs.state, self._chores.state = state.jobs, state.chores
 
     def step(
         self, snapshot: Snapshot, thermal: ThermalEstimate, bounds: Bounds, plan: Plan | None
@@ -136,21 +127,17 @@ class Controller:
         allowance = self._allowance(snapshot, bounds)
         chosen = self._allocate(snapshot, thermal, allowance)
 
-        plan_due = bool(layout.zones) and self._due(
-            time_s, self._agenda.requested_s, layout.site.control.plan_period_s
-        )
-        span_s = min(time_s - self._agenda.reviewed_s, 4 * self._review_period_s)
-        review_due = plan_due or self._due(time_s, self._agenda.reviewed_s, self._review_period_s)
-        if review_due:
+        chores, span_s = self._chores.take(time_s), self._chores.state.span_s
+        if Chore.REVIEW in chores:
             events += self._review(span_s, snapshot, thermal)
-        if layout.instances and (review_due or self._urgent(snapshot, bounds)):
-            events += self._steer(span_s * review_due, snapshot, thermal, allowance, bounds)
-        if layout.actuators and (review_due or plan):
+        if layout.instances and Chore.STEER in chores:
+            events += self._steer(span_s, snapshot, thermal, allowance, bounds)
+        elif self._urgent(snapshot, bounds):
+            events += self._steer(0.0, snapshot, thermal, allowance, bounds)
+        if layout.actuators and (Chore.REVIEW in chores or plan):
             setting, reasons = self._cooling.propose(snapshot, self._agenda.plan)
             self._agenda = replace(self._agenda, setting=setting, setting_reason=reasons)
-        request = (
-            self._request(snapshot, thermal, bounds) if self._requests(time_s, plan_due) else None
-        )
+        request = self._request(snapshot, thermal, bounds) if Chore.REQUEST in chores else None
         agenda = self._agenda
         proposal = Proposal(
             agenda.setting,
@@ -164,19 +151,6 @@ class Controller:
             else Steering.none(len(layout.instances)),
         )
         return proposal, request, events
-
-    def _due(self, time_s: float, last_s: float, period_s: float) -> bool:
-        # Half a step's grace, so that jitter does not put it off by a whole one.
-        return time_s - last_s >= period_s - self._layout.site.control.period_s / 2
-
-    def _requests(self, time_s: float, plan_due: bool) -> bool:
-        """But for the first, a request follows its review by a step: no step does both."""
-        agenda = self._agenda
-        first = plan_due and agenda.requested_s == -np.inf
-        if plan_due or agenda.request_waits:
-            due_s = time_s if plan_due else agenda.requested_s
-            self._agenda = replace(agenda, requested_s=due_s, request_waits=plan_due and not first)
-        return first or agenda.request_waits
 
     def _take(self, plan: Plan) -> tuple[Event, ...]:
         was_failing = self._agenda.failing
@@ -234,7 +208,8 @@ class Controller:
     def _urgent(self, snapshot: Snapshot, bounds: Bounds) -> bool:
         """Whether steering cannot wait for the next review."""
         agenda, steerer = self._agenda, self._steerer
-        if not self._steered or not self._due(snapshot.time_s, agenda.steered_s, _URGENT_PERIOD_S):
+        due = self._chores.due(snapshot.time_s, agenda.steered_s, _URGENT_PERIOD_S)
+        if not (self._steered and due):
             return False
         if agenda.emergency or bounds.budget_cut.any():
             return True
@@ -264,8 +239,9 @@ class Controller:
             cut |= np.append(bounds.budget_cut, False)[level[layout.gpu_server]]
         cooled = self._cooled_clock(snapshot.time_s)
         ceiling = snapshot.gpus.ceiling_mhz / layout.gpu_max_mhz
-        asked = spread(self._serving.state.pace.clock, layout.gpu_instance)
-        excess = (hottest_inlet_c(layout, snapshot) - self._aim_c) / (self._trip_c - self._aim_c)
+        asked = spread(self._serving.state.pace.standing, layout.gpu_instance)
+        aim_c = layout.zone_aim_c
+        excess = (hottest_inlet_c(layout, snapshot) - aim_c) / (layout.zone_trip_c - aim_c)
         supply = Supply(
             self._allocator.attainable_w(allowance),
             cut,
@@ -294,7 +270,6 @@ class Controller:
         self, span_s: float, snapshot: Snapshot, thermal: ThermalEstimate
     ) -> tuple[Event, ...]:
         layout, beliefs = self._layout, self.adapter.beliefs
-        self._agenda = replace(self._agenda, reviewed_s=snapshot.time_s)
         served = None
         if layout.instances:
             served = self._serving.review(span_s, snapshot, beliefs, self._agenda.rationed_clock)

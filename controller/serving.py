@@ -16,12 +16,13 @@ from coldaisle.config.arrays import (
 )
 from coldaisle.config.layout import Layout
 from coldaisle.controller.capacity import Capacity, Prospect
-from coldaisle.controller.pace import Pace, PaceState
+from coldaisle.controller.pace import Pace, PaceState, Work
 from coldaisle.controller.plan import STARTS_S
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.commands import Why
 from coldaisle.models.demand import Arrivals, ArrivalsState, Served, Tally, TallyState
 from coldaisle.models.forecast import Announced, ForecastState, LoadForecast
+from coldaisle.models.lag import Lag, LagState
 from coldaisle.models.latency import Engine, Pacing, Variants
 from coldaisle.models.power import work_share
 from coldaisle.models.snapshot import Snapshot
@@ -30,7 +31,7 @@ from coldaisle.models.snapshot import Snapshot
 _READY_FOR_S = np.array([0.0, 300.0])
 _CLEAR_BACKLOG_S = 15.0
 # Instances wake at once and rest slowly, so they mostly run this far under the clock planned for.
-_USUAL_SLACK = 0.16
+_USUAL_SLACK = 0.06
 # A drain is all decode, which is as fast at this clock as at the top.
 _DRAIN_CLOCK = 0.65
 
@@ -41,6 +42,7 @@ class ServingState:
     tally: TallyState
     forecast: ForecastState
     pace: PaceState
+    lag: LagState
 
 
 class Serving:
@@ -49,6 +51,7 @@ class Serving:
         self._pool_size = np.bincount(self._pool, minlength=len(layout.pools))
         self._arrivals, self._tally = Arrivals(layout), Tally(layout)
         self._forecast, self._pace = LoadForecast(len(layout.pools), announced), Pace(layout)
+        self._lag = Lag(len(self._pool))
         self.variants = Variants.of(layout)
         serving = layout.gpu_instance >= 0
         slowdown = np.array([server.group.max_slowdown for server in layout.servers], float)
@@ -67,13 +70,18 @@ class Serving:
     @property
     def state(self) -> ServingState:
         return ServingState(
-            self._arrivals.state, self._tally.state, self._forecast.state, self._pace.state
+            self._arrivals.state,
+            self._tally.state,
+            self._forecast.state,
+            self._pace.state,
+            self._lag.state,
         )
 
     @state.setter
     def state(self, state: ServingState) -> None:
         self._arrivals.state, self._tally.state = state.arrivals, state.tally
         self._forecast.state, self._pace.state = state.forecast, state.pace
+        self._lag.state = state.lag
 
     def clocks(
         self, snapshot: Snapshot, beliefs: Beliefs, distrusted: Bools, hurried: Bools
@@ -86,7 +94,8 @@ class Serving:
         rate = self._arrivals.update(time_s, serving, traffic)[self._pool] * traffic
         batch = np.where(distrusted, np.nan, _in_flight(snapshot))
         engine, mix = self._engine(snapshot, beliefs), self._tally.state.mix
-        paced = self._pace.update(time_s, engine, mix, batch, rate)
+        work = Work(batch, fill(serving.waiting, 0.0), rate, self._lag.update(time_s, serving))
+        paced = self._pace.update(time_s, engine, mix, work)
         paced = np.where(hurried, np.maximum(paced, _DRAIN_CLOCK), paced)
         paced = spread(paced, self._layout.gpu_instance)
         why = np.where(paced > self._knee_clock + 1e-3, Why.LATENCY.value, Why.EFFICIENT.value)

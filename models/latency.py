@@ -17,6 +17,8 @@ from coldaisle.config.layout import Layout
 
 # Second moment of prompt length over its squared mean. Engines do not report it.
 _PROMPT_SCATTER = 2.0
+# A least-connections router spares an instance that is held up, which bounds a run of bad luck.
+_MOST_MET = 10.0
 _LONG_PROMPT = 4.0
 _CLOCK_GRID = np.linspace(0, 1, 12)[:, None]
 _MAX_UTILIZATION = 0.98
@@ -211,22 +213,22 @@ def _strain(pacing: tuple[Any, ...], aims: tuple[Any, ...], batch: Any) -> Any:
     """For arrays, or for a kernel's numbers.
 
     Unlucky is `caution` spreads above the mean. A request meets about B prefills in its life,
-    so its time per token scatters by S √(c B) / n, where c is the prompts' scatter. Its first
-    token waits as in an M/G/1 queue, c S ρ / 2(1 - ρ), and is tightest for the longest prompt
-    that has no extra allowance.
+    so its time per token scatters by S √(c B) / n, where c is the prompts' scatter and B levels
+    off at `_MOST_MET`. Its first token waits as in an M/G/1 queue, c S ρ / 2(1 - ρ), and is
+    tightest for the longest prompt that has no extra allowance.
     """
     clock, empty_step_s, step_s_per_request, prompt_s, prefill_s = pacing
     ttft_s, prefill_multiple, tpot_s, caution = aims
     step_s = empty_step_s + batch * step_s_per_request
     others_s = batch * prefill_s
-    spread_s = prefill_s * np.sqrt(_PROMPT_SCATTER * batch)
+    spread_s = prefill_s * np.sqrt(_PROMPT_SCATTER * batch * _MOST_MET / (batch + _MOST_MET))
     # ρ / (1 - ρ) is prefill time over decode time.
     wait_s = _PROMPT_SCATTER / 2 * prompt_s * others_s / step_s
     own_s = np.minimum(
         ttft_s / (np.maximum(prefill_multiple, 1e-9) * clock), _LONG_PROMPT * prompt_s
     )
     tpot = (step_s + others_s + caution * spread_s) / tpot_s
-    ttft = (own_s + 2 * step_s + caution / 2 * wait_s) / ttft_s
+    ttft = (own_s + 2 * step_s + caution / 3 * wait_s) / ttft_s
     busy = others_s / ((step_s + others_s) * _MOST_PREFILL_SHARE)
     return np.maximum(np.maximum(tpot, ttft), busy)
 
