@@ -1,18 +1,14 @@
 """Where each core's temperature goes from now under a constant power, and how sure that is.
 
-A course is the filter's belief, brought up to now: one record for each GPU. The response to a
+A course is the filter's belief, brought up to now: a column for each GPU. The response to a
 change of power is a straight line, through the model's curve at `base_w` and at full power. A
 parabola learned over a narrow range is not safe to follow further.
 """
 
-import math
-from typing import Annotated, Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from coldaisle.config.arrays import Floats
-from coldaisle.config.compiled import Rows, Shape, inlined, kernel
+from coldaisle.config.compiled import Rows, inlined
 from coldaisle.models import thermal
 from coldaisle.models.heat_filter import (
     AIR,
@@ -20,6 +16,7 @@ from coldaisle.models.heat_filter import (
     FAST_B,
     FAST_R,
     LOG_TAU,
+    PAIRS,
     SINK,
     SINK_B,
     SINK_R,
@@ -27,28 +24,29 @@ from coldaisle.models.heat_filter import (
     SOAK_R,
     Belief,
 )
+from coldaisle.models.vectorised import ChangedRows, exp, vectorised
 
 _TREND_FADES_S = 300.0
 _LAST_POWER_FADES_S = 10.0
 
-_FIELDS = (
-    "sink_tau_s",
-    "soak_tau_s",
-    "soak_w",
-    "last_w",
-    "base_w",  # The recent mean power.
-    "max_w",
-    "air_k_per_s",
-    "sink_c",  # The core at base_w, less fast_k_per_w · base_w.
-    "sink_gap_k",  # What the sink has still to rise at base_w, and likewise the soak.
-    "soak_gap_k",
-    "fast_k_per_w",
-    "sink_k_per_w",
-    "slow_k_per_w",  # The sink's and the soak's together.
-)
-_RECORD = np.dtype([("mean", "f8", (SIZE,)), *((name, "f8") for name in _FIELDS)], align=True)
-Courses = Annotated[NDArray[Any], Shape(1, _RECORD, packed=True, writable=True)]
-Course = Any
+# The rows from AIR to SOAK_R are the belief's mean. These follow them.
+(
+    BASE_W,  # The recent mean power.
+    MAX_W,
+    AIR_K_PER_S,
+    SOAK_TAU_S,
+    SINK_TAU_S,
+    SOAK_W,
+    LAST_W,
+    SINK_C,  # The core at BASE_W, less FAST_K_PER_W · BASE_W.
+    SINK_GAP_K,  # What the sink has still to rise at BASE_W, and likewise the soak.
+    SOAK_GAP_K,
+    FAST_K_PER_W,
+    SINK_K_PER_W,
+    SLOW_K_PER_W,  # The sink's and the soak's together.
+    _ROWS,
+) = range(SIZE, SIZE + 14)
+Courses = Rows
 
 
 def courses(
@@ -59,47 +57,35 @@ def courses(
     max_w: Floats,
     soak_tau_s: Floats,
 ) -> Courses:
-    result = np.empty(len(base_w), _RECORD)
-    read = belief.mean, belief.soak_w, belief.power_w, time_s - belief.time_s
-    _chart(result, *read, base_w, air_k_per_s, max_w, soak_tau_s)
-    return result
+    course = np.empty((_ROWS, len(base_w)))
+    course[:SIZE], course[BASE_W], course[MAX_W] = belief.mean, base_w, max_w
+    course[AIR_K_PER_S], course[SOAK_TAU_S] = air_k_per_s, soak_tau_s
+    _chart(course, belief.soak_w, belief.power_w, time_s - belief.time_s)
+    return course
 
 
-@kernel
-def _chart(
-    result: Courses,
-    mean: Rows,
-    soak_w: Floats,
-    last_w: Floats,
-    age_s: Floats,
-    bases_w: Floats,
-    air_k_per_s: Floats,
-    max_w: Floats,
-    soak_tau_s: Floats,
-) -> None:
-    for n, base_w in enumerate(bases_w):
-        gpu = result[n]
-        x = gpu.mean
-        for i in range(SIZE):
-            x[i] = mean[i, n]
-        gpu.base_w, gpu.max_w, gpu.air_k_per_s = base_w, max_w[n], air_k_per_s[n]
-        gpu.sink_tau_s, gpu.soak_tau_s = math.exp(x[LOG_TAU]), soak_tau_s[n]
-        gpu.soak_w, gpu.last_w = soak_w[n], last_w[n]
-        settled_c = x[AIR] + thermal.rise_k(base_w, gpu.max_w, x[SINK_R], x[SINK_B])
-        if age_s[n] > 0:
-            # Since its last reading, a GPU has most likely drawn its recent mean.
-            x[SINK] = thermal.lagged(x[SINK], settled_c, age_s[n], gpu.sink_tau_s)
-            gpu.soak_w = thermal.lagged(gpu.soak_w, base_w, age_s[n], gpu.soak_tau_s)
-            gpu.last_w = thermal.lagged(gpu.last_w, base_w, age_s[n], _LAST_POWER_FADES_S)
+@vectorised
+def _chart(x: ChangedRows, soak_w: Floats, last_w: Floats, ages_s: Floats) -> None:
+    """Brings the sink up to now, and fills the rows from SINK_TAU_S on."""
+    for n in range(len(ages_s)):
+        # Since its last reading, a GPU has most likely drawn its recent mean.
+        age_s, watts, tau_s = max(ages_s[n], 0.0), x[BASE_W, n], exp(x[LOG_TAU, n])
+        settled_c = x[AIR, n] + thermal.rise_k(watts, x[MAX_W, n], x[SINK_R, n], x[SINK_B, n])
+        sink_c = thermal.lagged(x[SINK, n], settled_c, age_s, tau_s)
+        x[SINK_TAU_S, n], x[SINK, n], x[SINK_GAP_K, n] = tau_s, sink_c, settled_c - sink_c
+        x[SOAK_W, n] = thermal.lagged(soak_w[n], watts, age_s, x[SOAK_TAU_S, n])
+        x[LAST_W, n] = thermal.lagged(last_w[n], watts, age_s, _LAST_POWER_FADES_S)
 
-        load = min(base_w / gpu.max_w, 1.0)
-        gpu.fast_k_per_w = max(x[FAST_R] - load * x[FAST_B], 0.5 * x[FAST_R])
-        gpu.sink_k_per_w = max(x[SINK_R] - load * x[SINK_B], 0.5 * x[SINK_R])
-        gpu.slow_k_per_w = max(gpu.sink_k_per_w + x[SOAK_R], gpu.sink_k_per_w / 2)
-        fast_k = thermal.rise_k(base_w, gpu.max_w, x[FAST_R], x[FAST_B])
-        gpu.sink_c = x[SINK] + x[SOAK_R] * gpu.soak_w + fast_k - gpu.fast_k_per_w * base_w
-        gpu.sink_gap_k = settled_c - x[SINK]
-        gpu.soak_gap_k = x[SOAK_R] * (base_w - gpu.soak_w)
+    for n in range(len(ages_s)):
+        watts, max_w, soak = x[BASE_W, n], x[MAX_W, n], x[SOAK_R, n]
+        load = min(watts / max_w, 1.0)
+        fast = max(x[FAST_R, n] - load * x[FAST_B, n], 0.5 * x[FAST_R, n])
+        sink = max(x[SINK_R, n] - load * x[SINK_B, n], 0.5 * x[SINK_R, n])
+        fast_k = thermal.rise_k(watts, max_w, x[FAST_R, n], x[FAST_B, n])
+        x[SINK_C, n] = x[SINK, n] + soak * x[SOAK_W, n] + fast_k - fast * watts
+        x[SOAK_GAP_K, n] = soak * (watts - x[SOAK_W, n])
+        x[FAST_K_PER_W, n], x[SINK_K_PER_W, n] = fast, sink
+        x[SLOW_K_PER_W, n] = max(sink + soak, sink / 2)
 
 
 @inlined
@@ -109,28 +95,34 @@ def trend_s(after_s: thermal.Value) -> thermal.Value:
 
 
 @inlined
-def ahead(gpu: Course, after_s: float, air_s: float) -> tuple[float, float]:
-    """The sink's rise at `base_w` (K), and the core's K per extra W. `air_s` is `trend_s`."""
-    sink, soak = thermal.settled(after_s, gpu.sink_tau_s), thermal.settled(after_s, gpu.soak_tau_s)
-    rise_k = sink * gpu.sink_gap_k + soak * gpu.soak_gap_k + gpu.air_k_per_s * air_s
-    slow = sink * gpu.sink_k_per_w + soak * (gpu.slow_k_per_w - gpu.sink_k_per_w)
-    return rise_k, gpu.fast_k_per_w + slow
+def ahead(course: Courses, n: int, after_s: float) -> tuple[float, float]:
+    """GPU `n`'s rise at its base power (K), and its core's K per extra W."""
+    sink = thermal.settled(after_s, course[SINK_TAU_S, n])
+    soak = thermal.settled(after_s, course[SOAK_TAU_S, n])
+    rise_k = sink * course[SINK_GAP_K, n] + soak * course[SOAK_GAP_K, n]
+    slow = (sink - soak) * course[SINK_K_PER_W, n] + soak * course[SLOW_K_PER_W, n]
+    return rise_k + course[AIR_K_PER_S, n] * trend_s(after_s), course[FAST_K_PER_W, n] + slow
 
 
-@inlined
-def variance_k2(gpu: Course, covariance: Floats, n: int, after_s: float, power_w: float) -> float:
-    """Of the core's temperature after that long at that power. `n` is the GPU's index."""
-    x, log_keep = gpu.mean, -after_s / gpu.sink_tau_s
-    keep, bend = math.exp(log_keep), thermal.bend_w(power_w, gpu.max_w)
-    share = 1.0 - keep
-    by_tau = (x[SINK_R] * power_w + x[SINK_B] * bend + (x[AIR] - x[SINK])) * (keep * log_keep)
-    soak_w = thermal.lagged(gpu.soak_w, power_w, after_s, gpu.soak_tau_s)
-    # By AIR, SINK_R, SINK_B, LOG_TAU, SINK, FAST_R, FAST_B and SOAK_R.
-    slopes = share, share * power_w, share * bend, by_tau, keep, power_w, bend, soak_w
-    total = 0.0
-    for i, slope in enumerate(slopes):
-        row = 0.0
-        for j, other in enumerate(slopes):
-            row += covariance[i, j, n] * other
-        total += row * slope
-    return max(total, 0.0) + AIR_DRIFT_K2_PER_S * after_s
+@vectorised
+def variance_k2(course: Courses, triangle: Rows, after_s: float, power_w: Floats) -> Floats:
+    """Of each core's temperature after that long at that power."""
+    slopes, total_k2 = np.empty((SIZE, len(power_w))), np.empty(len(power_w))
+    for n in range(len(power_w)):
+        watts, log_keep = power_w[n], -after_s / course[SINK_TAU_S, n]
+        keep, bend = exp(log_keep), thermal.bend_w(watts, course[MAX_W, n])
+        share, rise_k = 1.0 - keep, course[SINK_R, n] * watts + course[SINK_B, n] * bend
+        slopes[AIR, n], slopes[SINK_R, n], slopes[SINK_B, n] = share, share * watts, share * bend
+        slopes[LOG_TAU, n] = (rise_k + (course[AIR, n] - course[SINK, n])) * (keep * log_keep)
+        slopes[SINK, n], slopes[FAST_R, n], slopes[FAST_B, n] = keep, watts, bend
+        slopes[SOAK_R, n] = thermal.lagged(course[SOAK_W, n], watts, after_s, course[SOAK_TAU_S, n])
+        total_k2[n] = AIR_DRIFT_K2_PER_S * after_s
+    for row in range(len(triangle)):
+        i, j = PAIRS[row, 0], PAIRS[row, 1]
+        times = 1.0 if i == j else 2.0
+        for n in range(len(power_w)):
+            total_k2[n] += times * slopes[i, n] * slopes[j, n] * triangle[row, n]
+    # Rounding can take the sum below 0.
+    for n in range(len(power_w)):
+        total_k2[n] = max(total_k2[n], AIR_DRIFT_K2_PER_S * after_s)
+    return total_k2

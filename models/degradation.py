@@ -5,6 +5,7 @@ forgets nothing: its temperature against its power. What lies above that line is
 peers, which cancels the room's air and the chassis fans. A GPU with no peers is never named.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.models import thermal
 from coldaisle.models.commands import Event
 from coldaisle.models.line_fit import Lines, corrected
+from coldaisle.models.vectorised import ChangedRows, vectorised
 
 _GPU_EXCESS_K = 5.0
 _SERVER_EXCESS_K = 7.0
@@ -80,30 +82,21 @@ class DegradationWatch:
     def judge(
         self, old: Wear, temp_c: Floats, power_w: Floats, known: Bools, uuid: Texts
     ) -> tuple[Wear, tuple[Event, ...]]:
-        warm_w, watched_s, dt = old.warm_w, old.watched_s, old.unjudged_s
-        judged = known & (watched_s > _SETTLING_S)
-        unsettled_w = power_w - warm_w
-        load_w = warm_w + self._fast_share * unsettled_w
-        named = old.named_at_w > 0
+        dt, named = old.unjudged_s, old.named_at_w > 0
+        settled, gpus = known & (old.watched_s > _SETTLING_S), (self._fast_share, self._k_per_w)
+        load_w, over_k, slack_k = _excess(*old.line.terms, old.warm_w, temp_c, power_w, *gpus)
+        peer = settled & ~named
+        total_k, count = _totals(over_k, peer, self._room)
+        peers = count[self._room]
+        judged = settled & (peers > 0)
+        over_k = np.where(judged, over_k - (total_k / np.maximum(count, 1))[self._room], 0.0)
 
-        over_k = np.where(judged, temp_c - old.line.at(load_w), 0.0)
-        peer = judged & ~named
-        total_k, peers = _totals(over_k * peer, peer, self._room)
-        judged &= peers > 0
-        over_k = (over_k - total_k / np.maximum(peers, 1)) * judged
-        # The line is least sure at a load it has not seen, and while the sink is on the move.
-        slack_k = 3 * np.sqrt(old.line.variance_at(load_w))
-        slack_k += 0.2 * self._k_per_w * np.abs(unsettled_w)
-
-        hot, together = 0 * over_k, old.with_server
+        hot, together = np.zeros(len(dt)), old.with_server
         if (over_k.max(initial=0) - over_k.min(initial=0)) > _GPU_EXCESS_K / 2:
             hot, together = self._suspicion(over_k, slack_k, peer, peers, judged)
-        score = np.maximum(old.score + judged * np.minimum(3 * hot - 3, _NAMING_SCORE / 2), 0)
-        score = np.minimum(score, _NAMING_SCORE)
-
-        precision = (judged & ~named & (hot < 0.5)) * dt / _LINE_NOISE_K2_S
-        line = Lines(*corrected(old.line.terms, load_w, over_k, precision))
-        wear = replace(old, line=line, unjudged_s=np.zeros(len(dt)), score=score)
+        seen = load_w, over_k, hot, judged, named
+        score, *terms = _learn(*old.line.terms, old.score, dt, *seen)
+        wear = replace(old, line=Lines(*terms), unjudged_s=np.zeros(len(dt)), score=score)
         newly = (score >= _NAMING_SCORE) & ~named
         if not (newly.any() or named.any()):
             return wear, ()
@@ -121,13 +114,8 @@ class DegradationWatch:
         self, over_k: Floats, slack_k: Floats, peer: Bools, room_peers: Floats, judged: Bools
     ) -> tuple[Floats, Bools]:
         """Each GPU's excess as a multiple of its threshold, and whether its server shares it."""
-        total_k, peers = _totals(over_k * peer, peer, self._server)
-        others = peers - peer
-        beside_k = over_k - (total_k - over_k * peer) / np.maximum(others, 1)
-        own = np.where(others > 0, beside_k / (_GPU_EXCESS_K + slack_k), 0)
-        # The room's excesses sum to zero, so the other servers' mean follows from this one's sum.
-        apart_k = over_k + total_k / np.maximum(room_peers - peers, 1)
-        in_room = np.where(judged, apart_k / (_SERVER_EXCESS_K + slack_k), np.nan)
+        in_server = _totals(over_k, peer, self._server).take(self._server, axis=1)
+        own, in_room = _multiples(over_k, slack_k, peer, room_peers, judged, *in_server)
         whole = np.fmin.reduceat(in_room, self._first_slots)[self._server]
         return np.fmax(own, whole), whole >= 1
 
@@ -154,7 +142,7 @@ class DegradationWatch:
         return tuple(events.values())
 
 
-@kernel
+@vectorised
 def _follow(
     warm_w: Floats,
     watched_s: Floats,
@@ -165,8 +153,8 @@ def _follow(
     tau_s: Floats,
 ) -> Floats:
     after = np.empty((3, len(dts)))
-    for n, dt in enumerate(dts):
-        known_s = dt if known[n] else 0.0
+    for n in range(len(dts)):
+        dt, known_s = dts[n], dts[n] if known[n] else 0.0
         after[0, n] = thermal.lagged(warm_w[n], power_w[n], dt, tau_s[n])
         after[1, n] = watched_s[n] + known_s if dt <= _GAP_S else 0.0
         after[2, n] = unjudged_s[n] + known_s
@@ -182,7 +170,91 @@ def _due(unjudged_s: Floats, score: Floats, named_at_w: Floats, error_k: Floats)
     return False
 
 
-def _totals(values: Floats, counted: Bools, group: Ints) -> tuple[Floats, Floats]:
-    """Each member's copy of its group's sum and head count."""
-    total, count = (np.bincount(group, v).astype(np.float64)[group] for v in (values, counted))
-    return total, count
+@vectorised
+def _excess(
+    offset: Floats,
+    slope: Floats,
+    offset_variance: Floats,
+    covariance: Floats,
+    slope_variance: Floats,
+    warm_w: Floats,
+    temp_c: Floats,
+    power_w: Floats,
+    fast_share: Floats,
+    k_per_w: Floats,
+) -> Floats:
+    """Each GPU's load, how far above its line it runs, and how much of that may be chance."""
+    rows = np.empty((3, len(temp_c)))
+    for n in range(len(temp_c)):
+        unsettled_w = power_w[n] - warm_w[n]
+        load_w = warm_w[n] + fast_share[n] * unsettled_w
+        rows[0, n], rows[1, n] = load_w, temp_c[n] - (offset[n] + slope[n] * load_w)
+        # The line is least sure at a load it has not seen, and while the sink is on the move.
+        variance = offset_variance[n] + load_w * (2 * covariance[n] + load_w * slope_variance[n])
+        rows[2, n] = 3 * math.sqrt(variance) + 0.2 * k_per_w[n] * abs(unsettled_w)
+    return rows
+
+
+@kernel
+def _add_up(totals: ChangedRows, values: Floats, counted: Bools, group: Ints) -> None:
+    for n in range(len(group)):
+        if counted[n]:
+            totals[0, group[n]] += values[n]
+            totals[1, group[n]] += 1
+
+
+def _totals(values: Floats, counted: Bools, group: Ints) -> Floats:
+    """Two rows: each group's sum and head count."""
+    totals = np.zeros((2, group.max(initial=0) + 1))
+    _add_up(totals, values, counted, group)
+    return totals
+
+
+@vectorised
+def _multiples(
+    over_k: Floats,
+    slack_k: Floats,
+    peer: Bools,
+    room_peers: Floats,
+    judged: Bools,
+    server_k: Floats,
+    server_peers: Floats,
+) -> Floats:
+    """Each GPU's excess over the rest of its server, and over the other servers, in thresholds."""
+    rows = np.empty((2, len(over_k)))
+    for n in range(len(over_k)):
+        others = server_peers[n] - peer[n]
+        beside_k = over_k[n] - (server_k[n] - over_k[n] * peer[n]) / others
+        # The room's excesses sum to zero, so the other servers' mean follows from this one's sum.
+        apart_k = over_k[n] + server_k[n] / max(room_peers[n] - server_peers[n], 1.0)
+        rows[0, n] = beside_k / (_GPU_EXCESS_K + slack_k[n]) if others > 0 else 0.0
+        rows[1, n] = apart_k / (_SERVER_EXCESS_K + slack_k[n]) if judged[n] else math.nan
+    return rows
+
+
+@vectorised
+def _learn(
+    offset: Floats,
+    slope: Floats,
+    offset_variance: Floats,
+    covariance: Floats,
+    slope_variance: Floats,
+    score: Floats,
+    dt: Floats,
+    load_w: Floats,
+    over_k: Floats,
+    hot: Floats,
+    judged: Bools,
+    named: Bools,
+) -> Floats:
+    """The new score, and then the terms of the new line."""
+    rows = np.empty((6, len(dt)))
+    for n in range(len(dt)):
+        healthy = judged[n] & (not named[n]) & (hot[n] < 0.5)
+        added = min(3 * hot[n] - 3, _NAMING_SCORE / 2) if judged[n] else 0.0
+        rows[0, n] = min(max(score[n] + added, 0.0), _NAMING_SCORE)
+        line = offset[n], slope[n], offset_variance[n], covariance[n], slope_variance[n]
+        terms = corrected(line, load_w[n], over_k[n], dt[n] / _LINE_NOISE_K2_S if healthy else 0.0)
+        for i in range(5):
+            rows[1 + i, n] = terms[i]
+    return rows

@@ -7,10 +7,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats, Texts, missing
-from coldaisle.config.compiled import kernel
 from coldaisle.config.layout import Layout
 from coldaisle.models.commands import Event
-from coldaisle.models.course import Courses, courses
+from coldaisle.models.course import (
+    BASE_W,
+    FAST_K_PER_W,
+    MAX_W,
+    SINK_C,
+    SLOW_K_PER_W,
+    Courses,
+    courses,
+)
 from coldaisle.models.degradation import DegradationWatch, Wear
 from coldaisle.models.heat_filter import PARAMETERS, Belief, HeatFilter, unseen_w
 from coldaisle.models.learned import LearnedPaths
@@ -20,6 +27,7 @@ from coldaisle.models.recent import InletTrend, RecentPower
 from coldaisle.models.snapshot import GpuReadings
 from coldaisle.models.throttle import ThermalEstimate
 from coldaisle.models.throttle_watch import ThrottleWatch, Warnings
+from coldaisle.models.vectorised import vectorised
 
 _SAME_INSTANT_S = 0.05
 _SAME_VALUE_S = 0.5
@@ -169,7 +177,7 @@ class Estimator:
             degrading=tracks.wear.named_at_w > 0,
             events=events,
             course=course,
-            covariance=belief.covariance,
+            triangle=belief.triangle,
             limit=limit,
             base_headroom_k=headroom_k,
             limit_k_per_w=limit_k_per_w,
@@ -180,7 +188,7 @@ class Estimator:
         )
 
 
-@kernel
+@vectorised
 def _news(
     last_s: Floats,
     last_w: Floats,
@@ -197,16 +205,16 @@ def _news(
     count = len(read_s)
     fresh, whole, spans = np.empty(count, np.bool_), np.empty(count, np.bool_), np.empty((3, count))
     for n in range(count):
-        dt = read_s[n] - last_s[n]
-        later = dt > (_SAME_VALUE_S if power_w[n] == last_w[n] else _SAME_INSTANT_S) or new[n]
-        seen, metered = later and not math.isnan(temp_c[n]), later and not math.isnan(power_w[n])
-        fresh[n], whole[n] = seen or metered, seen and metered
-        spans[0, n], spans[1, n] = dt if fresh[n] else 0.0, dt if metered else 0.0
-        spans[2, n] = read_s[n] if whole[n] else whole_s[n]
+        dt, before_s = read_s[n] - last_s[n], whole_s[n]
+        later = (dt > (_SAME_VALUE_S if power_w[n] == last_w[n] else _SAME_INSTANT_S)) | new[n]
+        seen, metered = later & (not math.isnan(temp_c[n])), later & (not math.isnan(power_w[n]))
+        fresh[n], whole[n] = seen | metered, seen & metered
+        spans[0, n], spans[1, n] = dt if seen | metered else 0.0, dt if metered else 0.0
+        spans[2, n] = read_s[n] if seen & metered else before_s
     return fresh, whole, spans
 
 
-@kernel
+@vectorised
 def _margins(
     course: Courses,
     limit_c: Floats,
@@ -217,14 +225,15 @@ def _margins(
     blind_s: Floats,
 ) -> tuple[Floats, Bools]:
     """An estimate's `base_headroom_k`, `limit_k_per_w` and `doubt_k2`, and its `model_poor`."""
-    margins, poor = np.empty((3, len(course))), np.empty(len(course), np.bool_)
-    for n in range(len(course)):
-        gpu = course[n]
-        unseen_k = (gpu.fast_k_per_w + gpu.slow_k_per_w) * unseen_w(max(blind_s[n], 0.0), gpu.max_w)
-        margins[0, n] = limit_c[n] - gpu.sink_c - gpu.fast_k_per_w * gpu.base_w
-        margins[1, n] = max(-0.5 * gpu.fast_k_per_w, (limit_c[n] - reached_c[n]) / reach_w[n])
-        margins[2, n] = bias[n] ** 2 * noise_k2[n] + unseen_k**2
-        poor[n] = abs(bias[n]) > _POOR_BIAS or noise_k2[n] > _POOR_NOISE_K2
+    margins, poor = np.empty((3, len(bias))), np.empty(len(bias), np.bool_)
+    for n in range(len(bias)):
+        fast, lost_w = course[FAST_K_PER_W, n], unseen_w(max(blind_s[n], 0.0), course[MAX_W, n])
+        margins[0, n] = limit_c[n] - course[SINK_C, n] - fast * course[BASE_W, n]
+        margins[1, n] = max(-0.5 * fast, (limit_c[n] - reached_c[n]) / reach_w[n])
+        margins[2, n] = (
+            bias[n] ** 2 * noise_k2[n] + ((fast + course[SLOW_K_PER_W, n]) * lost_w) ** 2
+        )
+        poor[n] = (abs(bias[n]) > _POOR_BIAS) | (noise_k2[n] > _POOR_NOISE_K2)
     return margins, poor
 
 

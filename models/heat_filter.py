@@ -7,20 +7,23 @@ every array. The priors and the noise levels were fitted once, to five recorded 
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from coldaisle.config.arrays import Bools, Floats
-from coldaisle.config.compiled import Matrices, Rows, Shape, inlined, kernel
+from coldaisle.config.compiled import Rows, inlined
 from coldaisle.config.layout import Layout
 from coldaisle.models import thermal
+from coldaisle.models.vectorised import ChangedRows, exp, vectorised
 
 # Ordered so that the sink's motion and the core's reading each touch one run of rows.
 AIR, SINK_R, SINK_B, LOG_TAU, SINK, FAST_R, FAST_B, SOAK_R = range(8)
 SIZE = 8
 PARAMETERS = np.array([SINK_R, SINK_B, LOG_TAU, FAST_R, FAST_B, SOAK_R])
+PAIRS = np.column_stack(np.tril_indices(SIZE))
+"""The two states of each row of `Belief.triangle`."""
+_ROW = np.zeros((SIZE, SIZE), np.int64)
+_ROW[tuple(PAIRS.T)] = _ROW.T[tuple(PAIRS.T)] = range(len(PAIRS))
 
 AIR_DRIFT_K2_PER_S = 0.002
 _SINK_DRIFT_K2_PER_S = 0.03
@@ -34,12 +37,9 @@ _FIRST_NOISE_K2, _LEAST_NOISE_K2 = 0.9, 0.04
 _NOISE_READINGS = 120
 _BIAS_WEIGHT = 0.15
 _OUTLIER_SD2 = 27.0
-
-# Each GPU's numbers lie together in memory. `cross` is room for a row of working.
-_STATE = np.dtype(
-    [("mean", "f8", SIZE), ("covariance", "f8", (SIZE, SIZE)), ("cross", "f8", SIZE)], align=True
-)
-_States = Annotated[NDArray[Any], Shape(1, _STATE, packed=True, writable=True)]
+# The rows of a step's load. FELT is the mean on the way to the reading, and W2 is a variance.
+_POWER, _SOAK, _JITTER, _BEND, _FELT, _FELT_BEND, _FELT_W2, _MISTIMED_W2 = range(8)
+_OF_SINK, _OF_REST = range(2)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Belief:
     """When each GPU's last reading was taken; NaN before its first."""
     mean: Floats
     """Rows AIR to SOAK_R."""
-    covariance: Floats
+    triangle: Floats
+    """The covariance's lower half, with a row for each of `PAIRS`."""
     power_w: Floats
     """The last that was known."""
     soak_w: Floats
@@ -60,6 +61,10 @@ class Belief:
     """The recent mean innovation, in standard deviations. A right model keeps it under 1."""
     error_k: Floats
     """The last reading, less what was expected. 0 if there was none."""
+
+    @property
+    def covariance(self) -> Floats:
+        return self.triangle[_ROW]
 
 
 class HeatFilter:
@@ -81,7 +86,7 @@ class HeatFilter:
         together[1, [0, 5]] = 0.15 * slow, -0.15 * slow
         together[2, [1, 4]] = 0.27 * slow, 0.27 * fast
         self.prior_covariance += np.einsum("kin,kjn->ijn", together, together)
-        self._prior_variance = _all_rows(variance, 0.0)
+        self._prior_variance = variance
         lowest = [slow / 30, -5 * slow, log_tau - 1.2, fast / 50, -5 * fast, -slow]
         # A sink as slow as the soak could not be told from it, and the filter would stick there.
         highest = [30 * slow, 5 * slow, log_tau + 1.3, 30 * fast, 5 * fast, 30 * slow]
@@ -105,19 +110,21 @@ class HeatFilter:
         cov[SINK, SINK] = (row * cov[SINK, :LOG_TAU]).sum(axis=0) + _UNSETTLED_SD_K**2
         jitter, noise = (0.02 * self.max_w) ** 2, np.full(count, _FIRST_NOISE_K2)
         zero = np.zeros(count)
-        return Belief(time_s, x, cov, power_w, power_w, jitter, noise, zero, zero)
+        return Belief(time_s, x, cov[tuple(PAIRS.T)], power_w, power_w, jitter, noise, zero, zero)
 
     def step(
         self, old: Belief, fresh: Bools, dt: Floats, temp_c: Floats, power_w: Floats, air_k: Floats
     ) -> Belief:
         """Advance the `fresh` GPUs by `dt` to their readings, and everyone's air by `air_k`."""
-        before = old.power_w, old.soak_w, old.jitter_w2, old.noise_k2, old.bias
-        bounds = self._prior_variance, self._lowest, self._highest
-        gpus = self.max_w, self.soak_tau_s, self._fast_k_per_w
-        new = np.empty(len(dt), _STATE)
-        news = fresh, dt, temp_c, power_w, air_k
-        rest = _step(new, old.mean, old.covariance, *before, *news, *gpus, *bounds)
-        return Belief(old.time_s + dt, new["mean"].T, new["covariance"].transpose(1, 2, 0), *rest)
+        before = old.power_w, old.soak_w, old.jitter_w2
+        load = _load(*before, fresh, dt, power_w, self.max_w, self.soak_tau_s)
+        x, cov = old.mean.copy(), old.triangle.copy()
+        _predict(x, cov, load, dt, air_k, old.bias, old.noise_k2, self._prior_variance)
+        reading = fresh, temp_c, power_w, self._fast_k_per_w
+        errors = _correct(
+            x, cov, load, *reading, old.noise_k2, old.bias, self._lowest, self._highest
+        )
+        return Belief(old.time_s + dt, x, cov, *load[: _JITTER + 1], *errors)
 
 
 @inlined
@@ -126,149 +133,146 @@ def unseen_w(span_s: float, max_w: float) -> float:
     return 0.3 * max_w * span_s / (span_s + 240.0)
 
 
-@inlined
-def _move_sink(
-    x: Floats, cov: Floats, cross: Floats, dt: float, power_w: float, max_w: float
-) -> float:
-    """Only the sink moves, so the Jacobian is the identity but for one row."""
-    log_keep = -dt / math.exp(x[LOG_TAU])
-    keep = math.exp(log_keep)
-    share = 1.0 - keep
-    bend = thermal.bend_w(power_w, max_w)
-    gap = x[AIR] + x[SINK_R] * power_w + x[SINK_B] * bend - x[SINK]
-    x[SINK] += share * gap
-    by_tau = gap * keep * log_keep
-    for j in range(SIZE):
-        settled = cov[AIR, j] + power_w * cov[SINK_R, j] + bend * cov[SINK_B, j]
-        cross[j] = share * settled + by_tau * cov[LOG_TAU, j] + keep * cov[SINK, j]
-    settled = cross[AIR] + power_w * cross[SINK_R] + bend * cross[SINK_B]
-    cross[SINK] = share * settled + by_tau * cross[LOG_TAU] + keep * cross[SINK]
-    for j in range(SIZE):
-        cov[SINK, j] = cov[j, SINK] = cross[j]
-    return share
-
-
-@inlined
-def _drift(cov: Floats, dt: float, bias: float, noise_k2: float) -> None:
-    # A run of errors on one side means that something has changed: follow the readings.
-    upset_k2 = max(abs(bias) - 1.0, 0.0) ** 2 * noise_k2 * min(dt, 5.0)
-    cov[AIR, AIR] += AIR_DRIFT_K2_PER_S * min(dt, _LONGEST_DRIFT_S) + upset_k2
-    cov[SINK, SINK] += _SINK_DRIFT_K2_PER_S * min(dt, 30.0) + 0.25 * upset_k2
-
-
-@inlined
-def _expect(
-    x: Floats, cov: Floats, cross: Floats, power_w: float, max_w: float, soak_w: float
-) -> tuple[float, float]:
-    """The core's temperature and its variance. `cross` gets its covariance with each state."""
-    bend = thermal.bend_w(power_w, max_w)
-    for j in range(SIZE):
-        fast = power_w * cov[FAST_R, j] + bend * cov[FAST_B, j]
-        cross[j] = cov[SINK, j] + fast + soak_w * cov[SOAK_R, j]
-    return (
-        x[SINK] + power_w * x[FAST_R] + bend * x[FAST_B] + soak_w * x[SOAK_R],
-        cross[SINK] + power_w * cross[FAST_R] + bend * cross[FAST_B] + soak_w * cross[SOAK_R],
-    )
-
-
-@inlined
-def _correct(x: Floats, cov: Floats, cross: Floats, error_k: float, weight: float) -> None:
-    for i in range(SIZE):
-        gain = cross[i] * weight
-        x[i] += gain * error_k
-        for j in range(SIZE):
-            if j <= i:
-                cov[i, j] = cov[j, i] = cov[i, j] - gain * cross[j]
-
-
-@inlined
-def _correct_sink(x: Floats, cov: Floats, cross: Floats, error_k: float, weight: float) -> None:
-    """Without the power, a temperature corrects the sink alone and teaches nothing."""
-    gain = cross[SINK] * weight
-    x[SINK] += gain * error_k
-    for j in range(SIZE):
-        cov[SINK, j] = cov[j, SINK] = cov[SINK, j] - gain * cross[j]
-
-
-@kernel
-def _step(
-    states: _States,
-    old_mean: Rows,
-    old_covariance: Matrices,
-    old_power_w: Floats,
-    old_soak_w: Floats,
-    old_jitter_w2: Floats,
-    old_noise_k2: Floats,
-    old_bias: Floats,
+@vectorised
+def _load(
+    last_w: Floats,
+    soak_w: Floats,
+    jitter_w2: Floats,
     fresh: Bools,
-    dts: Floats,
-    temp_c: Floats,
-    power_w: Floats,
-    air_k: Floats,
+    dt: Floats,
+    read_w: Floats,
     max_w: Floats,
     soak_tau_s: Floats,
-    fast_k_per_w: Floats,
+) -> Floats:
+    """What the power has done since the last reading, in rows from _POWER to _MISTIMED_W2."""
+    load = np.empty((_MISTIMED_W2 + 1, len(dt)))
+    for n in range(len(dt)):
+        metered = fresh[n] & (not math.isnan(read_w[n]))
+        power_w = read_w[n] if metered else last_w[n]
+        change_w2, jitter = (power_w - last_w[n]) ** 2, jitter_w2[n]
+        if metered:
+            jitter += (0.5 * change_w2 - jitter) * (1 / _NOISE_READINGS)
+        unseen_w2 = unseen_w(dt[n] if metered else 1e6, max_w[n]) ** 2
+        felt_w = thermal.felt_w(last_w[n], power_w, 6 * dt[n], soak_tau_s[n])
+        load[_POWER, n], load[_BEND, n] = power_w, thermal.bend_w(power_w, max_w[n])
+        load[_SOAK, n] = thermal.lagged(soak_w[n], felt_w, dt[n], soak_tau_s[n])
+        load[_FELT, n], load[_FELT_BEND, n] = felt_w, thermal.bend_w(felt_w, max_w[n])
+        load[_JITTER, n], load[_FELT_W2, n] = jitter, 1.2 * jitter + 0.2 * change_w2 + unseen_w2
+        # Temperature and power are not sampled at one instant, which matters at a step.
+        load[_MISTIMED_W2, n] = 0.6 * change_w2 if metered else unseen_w2
+    return load
+
+
+@vectorised
+def _predict(
+    x: ChangedRows,
+    cov: ChangedRows,
+    load: Rows,
+    dt: Floats,
+    air_k: Floats,
+    bias: Floats,
+    noise_k2: Floats,
     prior_variance: Rows,
+) -> None:
+    """Only the sink moves, so the Jacobian is the identity but for one row: `slopes`."""
+    count = len(dt)
+    slopes = np.empty((SINK + 1, count))
+    for n in range(count):
+        log_keep = -dt[n] * exp(-x[LOG_TAU, n])
+        keep, felt_w, bend_w = exp(log_keep), load[_FELT, n], load[_FELT_BEND, n]
+        share = 1.0 - keep
+        x[AIR, n] += air_k[n]
+        gap_k = x[AIR, n] + x[SINK_R, n] * felt_w + x[SINK_B, n] * bend_w - x[SINK, n]
+        x[SINK, n] += share * gap_k
+        slopes[AIR, n], slopes[SINK_R, n], slopes[SINK_B, n] = share, share * felt_w, share * bend_w
+        slopes[LOG_TAU, n], slopes[SINK, n] = gap_k * keep * log_keep, keep
+    # The sink's own variance takes the Jacobian from both sides: before the rest, and after.
+    for j in (SINK, AIR, SINK_R, SINK_B, LOG_TAU, FAST_R, FAST_B, SOAK_R, SINK):
+        for n in range(count):
+            moved = 0.0
+            for i in range(SINK + 1):
+                moved += slopes[i, n] * cov[_ROW[i, j], n]
+            cov[_ROW[SINK, j], n] = moved
+
+    for n in range(count):
+        # A run of errors on one side means that something has changed: follow the readings.
+        upset_k2 = max(abs(bias[n]) - 1.0, 0.0) ** 2 * noise_k2[n] * min(dt[n], 5.0)
+        sink_k2 = (slopes[AIR, n] * x[SINK_R, n]) ** 2 * load[_FELT_W2, n] + 0.25 * upset_k2
+        cov[_ROW[AIR, AIR], n] += AIR_DRIFT_K2_PER_S * min(dt[n], _LONGEST_DRIFT_S) + upset_k2
+        cov[_ROW[SINK, SINK], n] += _SINK_DRIFT_K2_PER_S * min(dt[n], 30.0) + sink_k2
+    # Under a steady load little can be learned: doubt returns to the prior, and no further.
+    for p in range(len(prior_variance)):
+        row = _ROW[PARAMETERS[p], PARAMETERS[p]]
+        for n in range(count):
+            drift = _PARAMETER_DRIFT_PER_S * min(dt[n], _LONGEST_DRIFT_S)
+            cov[row, n] += drift * max(prior_variance[p, n] - cov[row, n], 0.0)
+
+
+@inlined
+def _at_core(values: Floats, rows: tuple[int, ...], load: Floats, n: int) -> float:
+    """The core's equation, on the four rows that stand for the states from SINK to SOAK_R."""
+    sink, fast, bend, soak = rows
+    fast_k = load[_POWER, n] * values[fast, n] + load[_BEND, n] * values[bend, n]
+    return float(values[sink, n] + fast_k + load[_SOAK, n] * values[soak, n])
+
+
+@vectorised
+def _correct(
+    x: ChangedRows,
+    cov: ChangedRows,
+    load: Rows,
+    fresh: Bools,
+    temp_c: Floats,
+    read_w: Floats,
+    fast_k_per_w: Floats,
+    noise_k2: Floats,
+    bias: Floats,
     lowest: Rows,
     highest: Rows,
 ) -> Floats:
-    """Fills `states` with the new means and covariances, and gives the rest of the belief."""
-    rest = np.empty((6, len(states)))
-    for n in range(len(states)):
-        x, cov, cross = states[n].mean, states[n].covariance, states[n].cross
-        # Copied one GPU at a time, the numbers are still in the processor's cache when needed.
-        for i in range(SIZE):
-            x[i] = old_mean[i, n]
-            for j in range(SIZE):
-                cov[i, j] = old_covariance[i, j, n]
-        dt, drift = dts[n], _PARAMETER_DRIFT_PER_S * min(dts[n], _LONGEST_DRIFT_S)
-        x[AIR] += air_k[n]
-        last_w = power = old_power_w[n]
-        soak, jitter, noise, bias = old_soak_w[n], old_jitter_w2[n], old_noise_k2[n], old_bias[n]
-        error = 0.0
+    """Gives the new noise, bias and error."""
+    count, states = len(fresh), (SINK, FAST_R, FAST_B, SOAK_R)
+    cross = np.empty((len(x), count))  # The core's covariance with each state.
+    for j in range(len(x)):
+        rows = _ROW[SINK, j], _ROW[FAST_R, j], _ROW[FAST_B, j], _ROW[SOAK_R, j]
+        for n in range(count):
+            cross[j, n] = _at_core(cov, rows, load, n)
 
-        if fresh[n]:
-            metered = not math.isnan(power_w[n])
-            if metered:
-                power = power_w[n]
-                jitter += (0.5 * (power - last_w) ** 2 - jitter) / _NOISE_READINGS
-            change_w2 = (power - last_w) ** 2
-            unseen_w2 = unseen_w(dt if metered else 1e6, max_w[n]) ** 2
-            felt = thermal.felt_w(last_w, power, dt, soak_tau_s[n] / 6)
-            soak = thermal.lagged(soak, felt, dt, soak_tau_s[n])
-            share = _move_sink(x, cov, cross, dt, felt, max_w[n])
-            felt_w2 = 1.2 * jitter + 0.2 * change_w2 + unseen_w2
-            cov[SINK, SINK] += (share * x[SINK_R]) ** 2 * felt_w2
-            _drift(cov, dt, bias, noise)
-            # Under a steady load little can be learned: doubt returns to the prior, and no further.
-            for i in range(SIZE):
-                cov[i, i] += drift * max(prior_variance[i, n] - cov[i, i], 0.0)
+    errors, weights = np.empty((3, count)), np.empty((2, count))
+    for n in range(count):
+        seen = fresh[n] & (not math.isnan(temp_c[n]))
+        total_k2 = _at_core(cross, states, load, n) + noise_k2[n]
+        total_k2 += fast_k_per_w[n] ** 2 * load[_MISTIMED_W2, n]
+        error = temp_c[n] - _at_core(x, states, load, n)
+        weight = _OUTLIER_SD2 / (_OUTLIER_SD2 * total_k2 + error**2)
+        # Without the power, a temperature corrects the sink alone and teaches nothing.
+        whole = seen & (not math.isnan(read_w[n]))
+        weights[_OF_SINK, n], weights[_OF_REST, n] = (
+            weight if seen else 0.0,
+            weight if whole else 0.0,
+        )
+        surprise = min(max(error / math.sqrt(total_k2), -4.0), 4.0)
+        noise = noise_k2[n] * (1 + (min(surprise**2, 9.0) - 1) * (1 / _NOISE_READINGS))
+        errors[0, n] = max(noise, _LEAST_NOISE_K2) if whole else noise_k2[n]
+        errors[1, n] = bias[n] + (_BIAS_WEIGHT * (surprise - bias[n]) if whole else 0.0)
+        errors[2, n] = error if seen else 0.0
 
-            if not math.isnan(temp_c[n]):
-                core_c, total_k2 = _expect(x, cov, cross, power, max_w[n], soak)
-                # Temperature and power are not sampled at one instant, which matters at a step.
-                total_k2 += noise + fast_k_per_w[n] ** 2 * (
-                    0.6 * change_w2 if metered else unseen_w2
-                )
-                error = temp_c[n] - core_c
-                weight = 1.0 / (total_k2 + error**2 / _OUTLIER_SD2)
-                if metered:
-                    _correct(x, cov, cross, error, weight)
-                    surprise = error / math.sqrt(total_k2)
-                    noise *= (min(surprise**2, 9.0) + _NOISE_READINGS - 1) / _NOISE_READINGS
-                    noise = max(noise, _LEAST_NOISE_K2)
-                    bias += _BIAS_WEIGHT * (min(max(surprise, -4.0), 4.0) - bias)
-                else:
-                    _correct_sink(x, cov, cross, error, weight)
-
-        for i in range(SIZE):
-            x[i] = min(max(x[i], lowest[i, n]), highest[i, n])
-        for i, value in enumerate((power, soak, jitter, noise, bias, error)):
-            rest[i, n] = value
-    return rest
+    # A GPU that was never read has no `cross`, so a weight of 0 is not enough.
+    for i in range(len(x)):
+        by = _OF_SINK if i == SINK else _OF_REST
+        for n in range(count):
+            change = cross[i, n] * weights[by, n] * errors[2, n]
+            moved = x[i, n] + (change if weights[by, n] != 0.0 else 0.0)
+            x[i, n] = min(max(moved, lowest[i, n]), highest[i, n])
+        for j in range(i + 1):
+            row, by = _ROW[i, j], _OF_SINK if i == SINK or j == SINK else _OF_REST
+            for n in range(count):
+                change = cross[i, n] * weights[by, n] * cross[j, n]
+                cov[row, n] -= change if weights[by, n] != 0.0 else 0.0
+    return errors
 
 
 def _all_rows(parameters: Floats, otherwise: float) -> Floats:
-    rows = np.full((SIZE, parameters.shape[1]), otherwise, order="F")
+    rows = np.full((SIZE, parameters.shape[1]), otherwise)
     rows[PARAMETERS] = parameters
     return rows

@@ -9,7 +9,7 @@ import numpy as np
 from coldaisle.config.arrays import Floats, missing
 from coldaisle.config.compiled import Matrices, Rows, kernel
 from coldaisle.models import thermal
-from coldaisle.models.course import Courses
+from coldaisle.models.course import MAX_W, SINK_TAU_S, SOAK_TAU_S, SOAK_W, Courses
 from coldaisle.models.heat_filter import AIR, FAST_B, FAST_R, SINK, SINK_B, SINK_R, SOAK_R
 from coldaisle.models.throttle import ThermalEstimate
 
@@ -75,15 +75,15 @@ class Hindcast:
 def _follow(
     course: Courses, dt: float, before_w: Floats, soak_w: Floats, power_w: Floats
 ) -> Floats:
-    now = np.empty((5, len(course)))
-    for n in range(len(course)):
-        gpu = course[n]
+    now = np.empty((5, len(power_w)))
+    for n in range(len(power_w)):
+        gpu = course[:, n]
         now[_POWER, n] = before_w[n] if math.isnan(power_w[n]) else power_w[n]
-        felt_w = thermal.felt_w(before_w[n], now[_POWER, n], dt, gpu.soak_tau_s / 6)
-        now[_FELT, n], now[_BEND, n] = felt_w, thermal.bend_w(felt_w, gpu.max_w)
+        felt_w = thermal.felt_w(before_w[n], now[_POWER, n], dt, gpu[SOAK_TAU_S] / 6)
+        now[_FELT, n], now[_BEND, n] = felt_w, thermal.bend_w(felt_w, gpu[MAX_W])
         heat_w = 0.0 if math.isnan(felt_w) else felt_w
-        now[_SOAK, n] = thermal.lagged(soak_w[n], heat_w, dt, gpu.soak_tau_s)
-        now[_LEAD, n] = gpu.soak_w - now[_SOAK, n]
+        now[_SOAK, n] = thermal.lagged(soak_w[n], heat_w, dt, gpu[SOAK_TAU_S])
+        now[_LEAD, n] = gpu[SOAK_W] - now[_SOAK, n]
     return now
 
 
@@ -91,17 +91,17 @@ def _follow(
 def _core_c(
     origin: Courses, lead_w: Floats, times_s: Floats, felt_w: Matrices, now: Rows
 ) -> Floats:
-    core_c = np.empty(len(origin))
-    for n in range(len(origin)):
-        gpu = origin[n]
-        x, sink_c, dt, share = gpu.mean, gpu.mean[SINK], 0.0, 0.0
+    core_c = np.empty(len(lead_w))
+    for n in range(len(lead_w)):
+        x = origin[:, n]
+        sink_c, dt, share = x[SINK], 0.0, 0.0
         for k in range(1, len(times_s)):
             if times_s[k] - times_s[k - 1] != dt:
                 dt = times_s[k] - times_s[k - 1]
-                share = thermal.settled(dt, gpu.sink_tau_s)
+                share = thermal.settled(dt, x[SINK_TAU_S])
             settled_c = x[AIR] + x[SINK_R] * felt_w[k, 0, n] + x[SINK_B] * felt_w[k, 1, n]
             sink_c += share * (settled_c - sink_c)
-        soak_w = now[_SOAK, n] + lead_w[n] * math.exp((times_s[0] - times_s[-1]) / gpu.soak_tau_s)
-        fast_k = thermal.rise_k(now[_POWER, n], gpu.max_w, x[FAST_R], x[FAST_B])
+        soak_w = now[_SOAK, n] + lead_w[n] * math.exp((times_s[0] - times_s[-1]) / x[SOAK_TAU_S])
+        fast_k = thermal.rise_k(now[_POWER, n], x[MAX_W], x[FAST_R], x[FAST_B])
         core_c[n] = sink_c + x[SOAK_R] * soak_w + fast_k
     return core_c

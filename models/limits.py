@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats
-from coldaisle.config.compiled import BoolRows, Rows, kernel
+from coldaisle.config.compiled import BoolRows, Rows
 from coldaisle.config.layout import Layout
 from coldaisle.models.line_fit import Lines, corrected
 from coldaisle.models.snapshot import GpuReadings
+from coldaisle.models.vectorised import vectorised
 
 MEMORY, MARGIN = 0, 1
 
@@ -76,7 +77,7 @@ class CoreLimit:
         return first
 
 
-@kernel
+@vectorised
 def _follow(
     offset: Rows,
     slope: Rows,
@@ -91,10 +92,10 @@ def _follow(
     prior_variance: Floats,
 ) -> tuple[Floats, Bools]:
     terms, now_reported = np.empty((5, *gap_k.shape)), np.empty(gap_k.shape, np.bool_)
-    for row in (MEMORY, MARGIN):
+    for row in range(len(gap_k)):
         for n in range(len(fresh)):
             at = row, n
-            seen = fresh[n] and not math.isnan(gap_k[at])
+            seen, was = fresh[n] & (not math.isnan(gap_k[at])), reported[at]
             span_s = min(dt[n], 600.0) if seen else 0.0
             room = max(prior_variance[n] - slope_variance[at], 0.0)
             line: tuple[float, ...] = (
@@ -106,24 +107,24 @@ def _follow(
             )
             if seen:
                 error_k = gap_k[at] - (offset[at] + slope[at] * power_w[n])
-                if reported[at]:
+                if was:
                     error_k = min(max(error_k, -_BIGGEST_STEP_K), _BIGGEST_STEP_K)
                 line = corrected(line, power_w[n], error_k, 1 / _NOISE_K2)
-            for i, value in enumerate(line):
-                terms[i, row, n] = value
-            now_reported[at] = reported[at] or seen
+            for i in range(5):
+                terms[i, row, n] = line[i]
+            now_reported[at] = was | seen
     return terms, now_reported
 
 
-@kernel
+@vectorised
 def _least_c(
     offset: Rows, slope: Rows, reported: BoolRows, limits_c: Rows, power_w: Floats
 ) -> Floats:
     least_c = np.empty(len(power_w))
     for n in range(len(power_w)):
-        least_c[n] = limits_c[MARGIN, n]
-        for row in (MEMORY, MARGIN):
-            if reported[row, n]:
-                gap_k = offset[row, n] + slope[row, n] * power_w[n]
-                least_c[n] = min(least_c[n], limits_c[row, n] - gap_k)
+        least = limits_c[MARGIN, n]
+        for row in range(MARGIN + 1):
+            limit_c = limits_c[row, n] - (offset[row, n] + slope[row, n] * power_w[n])
+            least = min(least, limit_c if reported[row, n] else math.inf)
+        least_c[n] = least
     return least_c

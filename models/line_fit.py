@@ -20,9 +20,6 @@ class Lines:
     def at(self, x: Floats) -> Floats:
         return self.offset + self.slope * x
 
-    def variance_at(self, x: Floats) -> Floats:
-        return self.offset_variance + x * (2 * self.covariance + x * self.slope_variance)
-
     @property
     def terms(self) -> tuple[Floats, Floats, Floats, Floats, Floats]:
         return self.offset, self.slope, self.offset_variance, self.covariance, self.slope_variance

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from coldaisle.config.arrays import Floats, missing
-from coldaisle.config.compiled import kernel
 from coldaisle.models import thermal
+from coldaisle.models.vectorised import vectorised
 
 _QUICK_S, _MEAN_S, _BURST_S = 4.0, 120.0, 600.0
 _INLET_S, _TREND_S = 10.0, 180.0
@@ -34,7 +34,7 @@ class RecentPower:
         return RecentPower(*_power_after(*old, dt, power_w, max_w))
 
 
-@kernel
+@vectorised
 def _power_after(
     quick_w: Floats,
     mean_w: Floats,
@@ -46,7 +46,8 @@ def _power_after(
     max_w: Floats,
 ) -> Floats:
     after = np.empty((5, len(dts)))
-    for n, dt in enumerate(dts):
+    for n in range(len(dts)):
+        dt = dts[n]
         band_w = 8 * burst_w[n] + 0.01 * max_w[n]
         share = thermal.settled(dt, _QUICK_S)
         quick = quick_w[n] + share * (power_w[n] - quick_w[n])
@@ -59,8 +60,8 @@ def _power_after(
         excess_w = min(max(power_w[n] - max(quick_w[n], mean_w[n]), 0.0), 2 * band_w)
         watched = min(watched_s[n] + dt, _BURST_S)
         burst = thermal.lagged(burst_w[n], excess_w, dt, watched + 60)
-        for i, value in enumerate((quick, mean, steady, burst, watched)):
-            after[i, n] = value
+        after[0, n], after[1, n], after[2, n] = quick, mean, steady
+        after[3, n], after[4, n] = burst, watched
     return after
 
 
@@ -81,14 +82,13 @@ class InletTrend:
         return InletTrend(time_s, smooth_c, k_per_s), rise_k
 
 
-@kernel
+@vectorised
 def _inlet_after(smooth_c: Floats, k_per_s: Floats, dt: float, inlet_c: Floats) -> Floats:
     after = np.empty((3, len(inlet_c)))
     quick, slow = thermal.settled(dt, _INLET_S), thermal.settled(dt, _TREND_S)
     for n in range(len(inlet_c)):
         rise_k = quick * (inlet_c[n] - smooth_c[n])
-        after[0, n] = smooth_c[n] + rise_k
-        if math.isnan(rise_k):
-            after[0, n], rise_k = inlet_c[n], 0.0
+        after[0, n] = inlet_c[n] if math.isnan(rise_k) else smooth_c[n] + rise_k
+        rise_k = 0.0 if math.isnan(rise_k) else rise_k
         after[1, n], after[2, n] = k_per_s[n] + slow * (rise_k / dt - k_per_s[n]), rise_k
     return after

@@ -10,13 +10,13 @@ the power as the baseboard and chassis feel it. The B terms bend the line: fans 
 load, and an idle card's power is mostly not in its die.
 """
 
-import math
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from coldaisle.config.compiled import inlined, inlined_as
 from coldaisle.config.compute import GpuType
+from coldaisle.models.vectorised import exp
 
 Value: TypeAlias = Any
 """A float, a NumPy array or a CasADi expression. CasADi has no types to name."""
@@ -36,8 +36,8 @@ def prior_slow_k_per_w(gpu: GpuType) -> float:
 
 
 # CasADi warns when a NumPy function is given a symbol.
-@inlined_as(lambda value: math.exp(value))
-def _exp(value: Value) -> Value:
+@inlined_as(lambda value: exp(value))
+def exponential(value: Value) -> Value:
     return value.exp() if hasattr(value, "exp") else np.exp(value)
 
 
@@ -61,7 +61,7 @@ def rise_k(power_w: Value, max_w: Value, k_per_w: Value, bend_k_per_w: Value) ->
 @inlined
 def settled(elapsed_s: Value, tau_s: Value) -> Value:
     """The share of a step that a first-order lag has covered: 1 − exp(−t/τ)."""
-    return 1 - _exp(-elapsed_s / tau_s)
+    return 1 - exponential(-elapsed_s / tau_s)
 
 
 @inlined

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from coldaisle.config.arrays import Bools, Floats
-from coldaisle.config.compiled import kernel
 from coldaisle.config.layout import Layout
 from coldaisle.models.commands import Event
-from coldaisle.models.course import Courses, ahead, trend_s
+from coldaisle.models.course import BASE_W, FAST_K_PER_W, Courses, ahead
 from coldaisle.models.throttle import ThermalEstimate
+from coldaisle.models.vectorised import vectorised
 
 _CHECK_EVERY_S = 4.0
 _AHEAD_S = 60.0
@@ -66,7 +66,7 @@ class ThrottleWatch:
         return tuple(events)
 
 
-@kernel
+@vectorised
 def _left_s(
     old_s: Floats,
     dt: float,
@@ -78,14 +78,15 @@ def _left_s(
     throttling: Bools,
 ) -> tuple[Floats, bool]:
     """`Warnings.left_s`, and whether any warning began or ended."""
-    left_s, changed, air_s = np.empty(len(course)), False, trend_s(_AHEAD_S)
-    for n in range(len(course)):
-        gpu, was = course[n], old_s[n] > 0.0
+    left_s, changed = np.empty(len(old_s)), False
+    for n in range(len(old_s)):
+        was = old_s[n] > 0.0
         # The headroom that a common burst of power would leave, a minute from now.
-        common_w = min(_BURST_SHARE * (ceiling_w[n] - gpu.base_w), _LARGEST_BURST * burst_w[n])
-        burst_k = max(common_w * (gpu.fast_k_per_w + limit_k_per_w[n]), _LEAST_BURST_K)
-        spare_k = headroom_k[n] - ahead(gpu, _AHEAD_S, air_s)[0] - burst_k
-        hot = throttling[n] or spare_k <= (_CLEAR_K if was else 0.0)
+        way_w = ceiling_w[n] - course[BASE_W, n]
+        common_w = min(_BURST_SHARE * way_w, _LARGEST_BURST * burst_w[n])
+        burst_k = max(common_w * (course[FAST_K_PER_W, n] + limit_k_per_w[n]), _LEAST_BURST_K)
+        spare_k = headroom_k[n] - ahead(course, n, _AHEAD_S)[0] - burst_k
+        hot = throttling[n] | (spare_k <= (_CLEAR_K if was else 0.0))
         left_s[n] = _CLEAR_S if hot else max(old_s[n] - dt, 0.0)
         changed |= was != (left_s[n] > 0.0)
     return left_s, changed

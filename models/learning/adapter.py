@@ -110,7 +110,7 @@ class Adapter:
 
     def _judge(self, span_s: float, thermal: ThermalEstimate) -> tuple[Event, ...]:
         poor = np.count_nonzero(thermal.model_poor)
-        wrong = poor > 0 and 2 * poor > np.isfinite(thermal.core_c).sum()
+        wrong = poor > 0 and 2 * poor > np.count_nonzero(np.isfinite(thermal.base_headroom_k))
         doubted_s = 0.0 if wrong == self._trust.wrong else self._trust.doubted_s + span_s
         if doubted_s < _WRONG_AFTER_S:
             self._trust = Trust(self._trust.wrong, doubted_s)

@@ -51,33 +51,32 @@ class Parameters:
 
     def sd_along(self, gradient: Floats) -> Floats:
         """The uncertainty of a prediction that has this gradient (a row for each thing)."""
-        variance = np.einsum("ni,nij,nj->n", gradient, self.state.covariance, gradient)
-        sd: Floats = np.sqrt(variance)
+        covariance, slope = _things_last(self.state.covariance), _things_last(gradient)
+        sd: Floats = np.sqrt((np.einsum("ijn,jn->in", covariance, slope) * slope).sum(axis=0))
         return sd
 
     def observe(self, span_s: float, error: Floats, gradient: Floats, noise_sd: Floats) -> None:
         """`error` is measured less predicted. Where anything is NaN, that thing learns nothing."""
-        state = self.state
-        seen = np.isfinite(error + noise_sd + gradient.sum(axis=1))
-        error, gradient = np.where(seen, error, 0), np.where(seen[:, None], gradient, 0)
+        state, slope = self.state, _things_last(gradient)
+        seen = np.isfinite(error + noise_sd + slope.sum(axis=0))
+        error, slope = np.where(seen, error, 0), np.where(seen, slope, 0)
+        covariance = state.covariance.T.copy()
         # Doubt grows with time, and fast while the errors are too large, but not past the prior's.
-        room = np.maximum(self._prior_variance - np.einsum("nii->ni", state.covariance), 0)
-        growth = self._drift_per_s * span_s + 0.2 * room * (state.misfit > _POOR_MISFIT)[:, None]
-        covariance = state.covariance.copy()
-        np.einsum("nii->ni", covariance)[:] += np.minimum(growth, room)
+        doubt = np.einsum("iin->in", covariance)
+        room = np.maximum(self._prior_variance[:, None] - doubt, 0)
+        growth = self._drift_per_s[:, None] * span_s + room * (0.2 * (state.misfit > _POOR_MISFIT))
+        doubt += np.minimum(growth, room)
 
-        along = np.einsum("nij,nj->ni", covariance, gradient)
-        variance = (along * gradient).sum(axis=1) + np.where(seen, noise_sd, 1) ** 2
+        along = np.einsum("jin,jn->in", covariance, slope)
+        variance = (along * slope).sum(axis=0) + np.where(seen, noise_sd, 1) ** 2
         size = np.abs(error) / np.sqrt(variance)
         variance *= np.maximum(size / _OUTLIER_SD, 1)
-        gain = along / variance[:, None]
+        gain = along / variance
+        covariance -= along[:, None] * gain
+        mean = np.minimum(np.maximum(state.mean + (gain * error).T, self._low), self._high)
         square = state.misfit**2
         square += seen * (np.minimum(size, _MAX_MISFIT_SD) ** 2 - square) / _MISFIT_MEMORY
-        self.state = ParameterState(
-            np.clip(state.mean + gain * error[:, None], self._low, self._high),
-            covariance - np.einsum("ni,nj->nij", gain, along),
-            np.sqrt(square),
-        )
+        self.state = ParameterState(mean, covariance.T, np.sqrt(square))
 
     def learned(self) -> Learned:
         sds = np.sqrt(np.einsum("nii->ni", self.state.covariance)).tolist()
@@ -96,3 +95,8 @@ class Parameters:
                     mean[i, j], covariance[i, j, j] = figure[0], figure[1] ** 2
         mean = np.clip(mean, self._low, self._high)
         self.state = replace(self.state, mean=mean, covariance=covariance)
+
+
+def _things_last(values: Floats) -> Floats:
+    """NumPy is several times as quick along the things as along their few parameters."""
+    return np.ascontiguousarray(values.T)

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, fill, group_min, group_sum, spread
+from coldaisle.config.arrays import Bools, Floats, Ints, fill, group_sum, spread
+from coldaisle.config.compiled import kernel
 from coldaisle.config.layout import Layout
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.demand import Served
@@ -12,6 +13,7 @@ from coldaisle.models.latency import Engine, knee_nearness
 from coldaisle.models.learning.parameters import Parameter, Parameters, ParameterState
 from coldaisle.models.power import PowerCurve, work_share
 from coldaisle.models.snapshot import Snapshot
+from coldaisle.models.vectorised import ChangedRows
 
 _MIN_REQUESTS = 5
 # The model's own error, and that of a batch known only from a gauge that counts requests.
@@ -85,14 +87,12 @@ class ServingLearner:
 
     def watch(self, snapshot: Snapshot) -> None:
         layout, gpus, batch = self._layout, snapshot.gpus, snapshot.serving.running
-        instance, count = layout.gpu_instance, len(batch)
-        # An idle GPU parks its clock; work would run at its ceiling.
-        idle = spread(batch, instance) == 0
-        clock = np.where(idle, gpus.ceiling_mhz, gpus.clock_mhz)
-        clock = np.minimum(fill(clock, layout.gpu_max_mhz) / layout.gpu_max_mhz, 1)
-        power = group_sum(gpus.power_w, instance, count) / self._full_w
-        clock = np.maximum(group_min(clock, instance, count), self._curve.knee_clock) + 0 * power
-        paced, cap = clock, group_min(gpus.cap_w / layout.gpu_max_w, instance, count)
+        read = gpus.clock_mhz, gpus.ceiling_mhz, gpus.power_w, gpus.cap_w
+        gpu = layout.gpu_max_mhz, layout.gpu_max_w, layout.gpu_instance
+        clock, power_w, cap = rows = np.repeat([[1.0], [0.0], [np.inf]], len(batch), axis=1)
+        _gather(rows, batch, *read, *gpu)
+        power = power_w / self._full_w
+        paced = clock = np.maximum(clock, self._curve.knee_clock) + 0 * power
         if (capped := cap < self._curve.share(clock)).any():
             # Prefill then runs slower than the clock that is seen, and the draw is the cap's.
             paced = np.where(capped, self._curve.clock_for(cap), clock)
@@ -101,7 +101,7 @@ class ServingLearner:
             paced[cap < self._curve.knee_power] = np.nan
         nearness = knee_nearness(paced, self._curve.knee_clock)
         usual = (batch > 0) & ~(snapshot.steering.variant > 0) & self._batches
-        sample = (np.ones(count), 1 / paced, nearness, clock, power, batch, usual)
+        sample = (np.ones(len(batch)), 1 / paced, nearness, clock, power, batch, usual)
         self._window = self._window + np.array(sample)
 
     def review(self, span_s: float, served: Served, usable: Bools) -> None:
@@ -175,3 +175,26 @@ class ServingLearner:
         gradient = (by_clock * by_work, full * (1 - rise) * by_work, full * by_clock * gap)
         error = mean[_POWER] - full * by_clock * by_work
         self.power.observe(span_s, error, np.array(gradient).T, nothing + _POWER_ERROR)
+
+
+@kernel
+def _gather(
+    rows: ChangedRows,
+    batch: Floats,
+    clock_mhz: Floats,
+    ceiling_mhz: Floats,
+    power_w: Floats,
+    cap_w: Floats,
+    max_mhz: Floats,
+    max_w: Floats,
+    instance: Ints,
+) -> None:
+    """Rows by instance: the least known share of top clock, the watts, and the least cap share."""
+    for n in range(len(instance)):
+        i = instance[n]
+        if i >= 0:
+            # An idle GPU parks its clock; work would run at its ceiling.
+            mhz = ceiling_mhz[n] if batch[i] == 0 else clock_mhz[n]
+            rows[0, i] = min(rows[0, i], mhz / max_mhz[n])
+            rows[1, i] += power_w[n]
+            rows[2, i] = min(rows[2, i], cap_w[n] / max_w[n])

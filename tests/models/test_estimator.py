@@ -65,7 +65,6 @@ def test_a_gpu_never_read_is_unknown_and_does_not_disturb_the_others():
     for values in (
         estimate.core_c,
         estimate.headroom_k,
-        estimate.headroom_sd_k,
         estimate.tau_s,
         estimate.time_to_throttle_s,
         estimate.power_limit_w(30, 3),
@@ -82,7 +81,7 @@ def test_a_missing_reading_trains_nothing_and_lowers_the_power_limit(lost):
     before, learned = bench.run(200, 500), parameters(bench)
     after = bench.run(120, 500, **dict.fromkeys(lost, np.nan))
     assert_array_equal(parameters(bench), learned)
-    assert (after.headroom_sd_k > 2 * before.headroom_sd_k).all()
+    assert (after.doubt_k2 > before.doubt_k2 + 4).all()
     assert (after.power_limit_w(30, 3) < before.power_limit_w(30, 3) - 30).all()
     assert_allclose(bench.run(20, 500).core_c, bench.core_c, atol=1)
 
@@ -111,7 +110,7 @@ def test_a_late_reading_is_carried_forward_with_more_doubt():
     assert_allclose(parameters(late), parameters(prompt))
     late.heat(40, 700)
     assert_allclose(then.core_c, late.core_c, atol=2)
-    assert (then.headroom_sd_k > now.headroom_sd_k + 1).all()
+    assert (then.doubt_k2 > now.doubt_k2 + 1).all()
 
 
 def test_a_week_without_readings_is_survived():
@@ -205,3 +204,27 @@ def test_damaged_learning_is_refused(parameters):
 def test_a_site_without_gpus_has_an_empty_estimate():
     estimate = Estimator(Layout(Site())).update(0, GpuReadings.blank(0), np.empty(0))
     assert estimate.time_to_throttle_s.shape == estimate.power_limit_w(30, 3).shape == (0,)
+
+
+def test_a_gpu_is_estimated_alike_wherever_it_lies_in_a_hall():
+    few, copies = Bench(), 5
+    many = Estimator(gpu_layout(8 * copies))
+    for load_w in 200, 650, np.nan, 400:
+        few.heat(2, np.nan_to_num(load_w))
+        gpus = few.read(power_w=load_w)
+        # Columns of a table, as a log gives them, have gaps.
+        table = np.tile(np.column_stack([gpus.temp_c, gpus.power_w]), (copies, 1))
+        tiled = dataclasses.replace(readings(*table.T), temp_c=table[:, 0], power_w=table[:, 1])
+        alone = few.show(gpus)
+        among = many.update(few.time_s, tiled, np.full(8 * copies, np.nan))
+    for answer in lambda e: e.power_limit_w(30, 3), lambda e: e.time_to_throttle_low_s:
+        assert_array_equal(answer(among), np.tile(answer(alone), copies))
+    assert_array_equal(among.triangle, np.tile(alone.triangle, copies))
+
+
+@pytest.mark.parametrize("slots", [[], [5], [0, 2, 3, 4, 7]])
+def test_the_power_limit_among_some_gpus_is_theirs_to_the_last_bit(slots):
+    estimate, margin_k = Bench().run(60, 500), np.linspace(1, 8, 8)
+    among = np.isin(np.arange(8), slots)
+    expected_w = np.where(among, estimate.power_limit_w(30, margin_k), np.nan)
+    assert_array_equal(estimate.power_limit_w(30, margin_k, among), expected_w)
