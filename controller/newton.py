@@ -23,6 +23,9 @@ _MUS = np.array([1e-1, 1e-2, 1e-3, 1e-4, 1e-5])
 # Once a step promises less gain than this many times μ, μ falls. At the last μ the case is solved,
 # unless a dual has just lost this share of itself: that limit is letting go, and more will follow.
 _NEAR, _LETTING_GO = 10.0, 0.7
+# Where little has changed, one of the first few steps from the last solution promises less than
+# this. That will do, since the next plan goes on from there.
+_SETTLED, _FEW = 1e-2, 2
 _MAX_ITERATIONS, _MAX_HALVINGS = 100, 20
 _LEAST_GAIN, _ROUNDING = 1e-4, 1e-10
 # No step takes a gap, a slack or a dual below this share of what it was.
@@ -60,27 +63,30 @@ class Newton:
         self._last: tuple[Floats, Floats, Bools] | None = None
 
     def solve(
-        self, given: Floats, guess: Floats, low: Floats, high: Floats
+        self, given: Floats, guess: Floats, anchor: Floats, low: Floats, high: Floats
     ) -> tuple[Floats, Floats, Bools]:
         """The choices, each limit's dual as a share of its price, and which cases were solved."""
-        choices, duals, was_solved = self._last or (guess, 0.0, np.zeros(len(given), bool))
+        offset, duals, was_solved = self._last or (guess, 0.0, np.zeros(len(given), bool))
         warm, span = was_solved[:, None, None], np.maximum(high - low, _LEAST_SPAN)
         inside = span * np.where(warm, _WARM_INSIDE, _COLD_INSIDE)
-        choices = np.clip(np.where(warm, choices, guess), low + inside, low + span - inside)
+        choices = np.clip(np.where(warm, anchor + offset, guess), low + inside, low + span - inside)
         level = np.where(was_solved, len(_MUS) - 1, 0)
-        duals = np.where(warm, duals, self._central(choices, given, _MUS[level])[0])
+        if not was_solved.all():
+            duals = np.where(warm, duals, self._central(choices, given, _MUS[level])[0])
         solved, busy = np.zeros(len(given), bool), np.arange(len(given))
-        for _ in range(_MAX_ITERATIONS):
+        for iteration in range(_MAX_ITERATIONS):
             mu, last, was = _MUS[level[busy]], level[busy] == len(_MUS) - 1, duals[busy]
             choices[busy], duals[busy], gain = self._step(choices[busy], given[busy], mu, was)
             near = gain < _NEAR * mu
-            solved[busy] = last & near & (duals[busy] > (1 - _LETTING_GO) * was).all(axis=(1, 2))
+            holding = (duals[busy] > (1 - _LETTING_GO) * was).all(axis=(1, 2))
+            settled = was_solved[busy] & (gain < _SETTLED) & (iteration < _FEW)
+            solved[busy] = last & holding & (near | settled)
             level[busy] += near & ~last
             busy = busy[np.isfinite(gain) & ~solved[busy]]
             if not len(busy):
                 break
-        self._last = choices, duals, solved
-        return choices.copy(), duals[:, :, : self._limits].copy(), solved
+        self._last = choices - anchor, duals, solved
+        return choices, duals[:, :, : self._limits].copy(), solved
 
     def _step(
         self, choices: Floats, given: Floats, mu: Floats, duals: Floats

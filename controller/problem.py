@@ -18,7 +18,7 @@ import numpy as np
 from coldaisle.controller.islands import Shape
 from coldaisle.controller.plan import STEPS_S, PlanRequest, Range
 from coldaisle.controller.stage import Stage
-from coldaisle.models.room import soft_max
+from coldaisle.models.room import AIR_SPARE, soft_max
 
 # The order matters more than the values. A tenth of the clock saves about 6% of power and a kelvin
 # about 0.7%, so latency outbids energy and the inlet aim, and the hard limits outbid latency.
@@ -34,9 +34,6 @@ _TRIAL_PER_K = 1.0
 _SETPOINT_MOVE_PER_K = 0.03
 _FAN_MOVE_PER_SHARE = 0.3
 
-# Supplied over drawn air: a burst may top the recent peak, and hot servers draw more.
-_AIR_SPARE = 1.15
-
 
 def formulate(stage: Stage[PlanRequest], shape: Shape) -> Stage[PlanRequest]:
     """Writes the problem into an empty stage, and returns it."""
@@ -51,10 +48,15 @@ def formulate(stage: Stage[PlanRequest], shape: Shape) -> Stage[PlanRequest]:
     zone_share = room.capacity_w * percent_per_w / 100
     group_share = np.array(shape.size) / max(sum(shape.size), 1)
 
-    setpoint = _lever(stage, "setpoint", given.setpoint, _SETPOINT_MOVE_PER_K, 0.1)
+    # Most of the time, each choice rests on one limit: the inlet aim, airflow or latency.
+    first_zones = np.unique(shape.zone_team, return_index=True)[1].tolist()
+    warmest_c = (zones.inlet_aim_c - zones.rise_k - zones.offset_k)[first_zones, :]
+    ample = AIR_SPARE * room.drawn_flow(zones.peak_heat_w)
+    setpoint = _lever(stage, "setpoint", given.setpoint, warmest_c, _SETPOINT_MOVE_PER_K, 0.1)
     setpoint = setpoint[list(shape.zone_team), :]
-    fan = _lever(stage, "fan", given.fan, _FAN_MOVE_PER_SHARE, 0.01)
-    clock = stage.choice("clock", outlook.needed_clock, given.curve.knee_clock, 1)
+    fan = _lever(stage, "fan", given.fan, ample, _FAN_MOVE_PER_SHARE, 0.01)
+    needed = outlook.needed_clock
+    clock = stage.choice("clock", needed, given.curve.knee_clock, 1, needed)
     cold_gpu_w = outlook.top_draw_w * given.curve.share_above_knee(clock)
 
     def draw(supply_c: Any) -> tuple[Any, Any]:
@@ -86,8 +88,8 @@ def formulate(stage: Stage[PlanRequest], shape: Shape) -> Stage[PlanRequest]:
     stage.cost += _TRIAL_PER_K * ca.dot(zone_share, astray_k * zones.trial_side**2)
 
     # A burst of load arrives faster than a fan may be rewritten.
-    drawn_m3_s = soft_max(heat_w, zones.peak_heat_w, 100.0) * room.server_m3_per_j
-    shortage = 100 * (_AIR_SPARE * drawn_m3_s / room.airflow_m3_s - fan)
+    drawn = room.drawn_flow(soft_max(heat_w, zones.peak_heat_w, 100.0))
+    shortage = 100 * (AIR_SPARE * drawn - fan)
     plate_k_per_w = room.plate_rise_k_per_w(fan) - room.plate_rise_k_per_w(given.fan.now)
     hot_k_per_w = outlook.hot_k_per_w + outlook.hot_share * (in_loop.T @ plate_k_per_w)
     hot_c = cooled_by.T @ inlet + hot_k_per_w * power_w
@@ -96,7 +98,7 @@ def formulate(stage: Stage[PlanRequest], shape: Shape) -> Stage[PlanRequest]:
     limit("inlet_limit", inlet - zones.inlet_limit_c, _INLET_LIMIT_PER_K * zone_share)
     limit("dew_point", zones.supply_floor_c - supply, _DEW_POINT_PER_K * zone_share)
     limit("airflow", shortage, _AIR_SHORTAGE_PER_PERCENT * zone_share)
-    limit("latency", outlook.needed_clock - clock, _LATENCY_PER_CLOCK * group_share)
+    limit("latency", needed - clock, _LATENCY_PER_CLOCK * group_share)
     limit("gpu_heat", hot_c - outlook.hot_headroom_k, _GPU_HEAT_PER_K * group_share)
     drawn_w = _members(given.budget_w.shape[0], shape.portions) @ power_w
     limit("budget", (drawn_w - given.budget_w) * percent_per_w, _BUDGET_PER_PERCENT)
@@ -113,10 +115,15 @@ def _members(count: int, owners: Iterable[Iterable[int]]) -> Any:
 
 
 def _lever(
-    stage: Stage[PlanRequest], name: str, span: Range, move_price: float, rounding: float
+    stage: Stage[PlanRequest],
+    name: str,
+    span: Range,
+    anchor: Any,
+    move_price: float,
+    rounding: float,
 ) -> Any:
     """Moves are priced by their size, not its square: a few large ones spare the flash."""
-    value = stage.choice(name, span.now, span.low, span.high)
+    value = stage.choice(name, span.now, span.low, span.high, anchor)
     before, _ = stage.carry(span.now, lambda _: value)
     size = soft_max(value - before, before - value, rounding)
     # A move costs the same however long its step is.

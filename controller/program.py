@@ -32,7 +32,8 @@ class Program(Generic[Inputs]):
         small = stage.before.shape[0] + stage.choices.shape[0] <= _MOST_FOR_NEWTON
         self._newton = Newton(stage) if small else None
         choices, given = stage.every_step(stage.choices), stage.every_step(stage.given)
-        bounds = ca.Function("bounds", [stage.given], [stage.guess, stage.low, stage.high])
+        start = [stage.guess, stage.anchor, stage.low, stage.high]
+        bounds = ca.Function("bounds", [stage.given], start)
         self._bounds = Batched([given], bounds(given))
         read = stage.function([*stage.outputs.values(), stage.share * stage.price])
         self._read = Batched([choices, given], read(stage.chain(choices, given), choices, given))
@@ -47,11 +48,11 @@ class Program(Generic[Inputs]):
         given = stage.values(inputs)
         if not np.isfinite(given).all():
             raise UnsolvedError("an input is not a number")
-        guess, low, high = self._bounds(given)
+        guess, anchor, low, high = self._bounds(given)
         choices, duals = guess, np.zeros((*guess.shape[:2], stage.excess.shape[0]))
         solved = np.zeros(len(given), bool)
         if self._newton:
-            choices, duals, solved = self._newton.solve(given, guess, low, high)
+            choices, duals, solved = self._newton.solve(given, guess, anchor, low, high)
         for case in np.flatnonzero(~solved).tolist():
             choices[case], duals[case] = self._ipopt.solve(
                 case, given[case], choices[case], low[case], high[case]

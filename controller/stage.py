@@ -36,14 +36,15 @@ class Stage(Generic[Inputs]):
         self.limits: dict[str, int] = {}
         """The number of rows that each has in `excess` and `price`."""
         nothing = ca.SX(0, 1)
-        self.choices = self.guess = self.low = self.high = nothing
+        self.choices = self.guess = self.anchor = self.low = self.high = nothing
         self.before = self.after = self.now = nothing
         self.excess = self.price = nothing
 
-    def choice(self, name: str, guess: Any, low: Any, high: Any) -> Any:
-        """The guess and the bounds may depend on the inputs."""
+    def choice(self, name: str, guess: Any, low: Any, high: Any, anchor: Any) -> Any:
+        """All may depend on the inputs. The best choice tends to move as `anchor` does."""
         self.outputs[name] = symbol = ca.SX.sym(name, guess.shape[0])
-        self._extend(symbol, choices=symbol, guess=guess, low=low, high=high)
+        anchor = ca.fmin(ca.fmax(anchor, low), high)
+        self._extend(symbol, choices=symbol, guess=guess, low=low, high=high, anchor=anchor)
         return symbol
 
     def carry(self, now: Any, advance: Callable[[Any], Any]) -> tuple[Any, Any]:
@@ -105,8 +106,10 @@ class Batched:
     """
 
     def __init__(self, arguments: list[Any], results: list[Any]) -> None:
-        self._symbols = arguments, [ca.densify(result) for result in results]
-        self._shapes = [result.shape[::-1] for result in results]
+        self._symbols = [ca.veccat(*arguments)], [ca.densify(ca.veccat(*results))]
+        ends = np.cumsum([0, *(result.numel() for result in results)]).tolist()
+        self._parts = [(slice(*ends[i : i + 2]), r.shape[::-1]) for i, r in enumerate(results)]
+        self._width = ends[-1]
         self._built: tuple[Any, Any, Any] | None = None
 
     def __call__(self, *arguments: Floats) -> list[Floats]:
@@ -115,15 +118,13 @@ class Batched:
             function = ca.Function("case", *self._symbols, {"cse": cases >= _WORTH_MERGING})
             self._built = function, *function.buffer()
         _, buffer, run = self._built
-        packed = [np.ascontiguousarray(each, float).reshape(cases, -1) for each in arguments]
-        results = [np.empty((cases, *shape)) for shape in self._shapes]
-        for case in range(cases):
-            for i, array in enumerate(packed):
-                buffer.set_arg(i, array[case].data)
-            for i, array in enumerate(results):
-                buffer.set_res(i, array[case].data)
+        packed = np.concatenate([each.reshape(cases, -1) for each in arguments], axis=1)
+        results = np.empty((cases, self._width))
+        for argument, result in zip(np.ascontiguousarray(packed, float), results, strict=True):
+            buffer.set_arg(0, argument.data)
+            buffer.set_res(0, result.data)
             run()
-        return results
+        return [results[:, part].reshape(cases, *shape) for part, shape in self._parts]
 
 
 def _with_symbols(value: Any) -> Any:

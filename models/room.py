@@ -14,6 +14,8 @@ from coldaisle.config.layout import Layout
 AIR_J_PER_M3_K = 1190.0
 RATED_SUPPLY_C = 18.0
 RATED_OUTSIDE_C = 25.0
+AIR_SPARE = 1.12
+"""Supplied over drawn air: a burst may top the recent peak, and hot servers draw more."""
 _FANS_WAKE_C = 23.0
 _FANS_RACE_C = 30.0
 
@@ -105,6 +107,10 @@ class Room:
         """Return minus supply: Q / (ρ c V)."""
         return heat_w / (AIR_J_PER_M3_K * self.airflow_m3_s * fan)
 
+    def drawn_flow(self, heat_w: Any) -> Any:
+        """The fan speed that supplies just the air that the servers draw. 0 in a loop."""
+        return heat_w * self.server_m3_per_j / self.airflow_m3_s
+
     def next_supply_c(self, supply_c: Any, target_c: Any, heat_w: Any, step_s: float) -> Any:
         """The supply lags its target, unless the room gains more heat than can be removed.
 
@@ -119,7 +125,7 @@ class Room:
 
         With a shortfall r = drawn / supplied - 1, the inlet rises by r times their own rise.
         """
-        shortfall = heat_w * self.server_m3_per_j / (self.airflow_m3_s * fan) - 1
+        shortfall = self.drawn_flow(heat_w) / fan - 1
         return soft_max(shortfall, 0, 0.04) * self.server_rise_k
 
     def plate_rise_k_per_w(self, fan: Any) -> Any:
