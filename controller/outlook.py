@@ -5,8 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, Ints, fill, spread
-from coldaisle.config.envelope import envelope_of
+from coldaisle.config.arrays import Bools, Floats, fill, spread
 from coldaisle.config.layout import Layout
 from coldaisle.controller.groups import Groups
 from coldaisle.controller.plan import GroupOutlook, PlanRequest, Range, ZoneOutlook
@@ -71,7 +70,7 @@ def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:
     room = _able_room(now.beliefs.room, now.air)
     room = replace(room, capacity_w=np.minimum(room.capacity_w, np.maximum(now.cooling_w, 1.0)))
     weight = energy_weight(now.tariff, now.snapshot.time_s)
-    zones = _zone_outlook(layout, now, room, groups.zone_team, weight)
+    zones = _zone_outlook(layout, groups, now, room, weight)
     return PlanRequest(
         time_s=now.snapshot.time_s,
         room=room,
@@ -96,14 +95,11 @@ def _able_room(room: Room, air: ZoneAir) -> Room:
 
 
 def _zone_outlook(
-    layout: Layout, now: Situation, room: Room, team: Ints, weight: Floats
+    layout: Layout, groups: Groups, now: Situation, room: Room, weight: Floats
 ) -> ZoneOutlook:
+    team, aim_c, trip_c = groups.zone_team, layout.zone_aim_c, layout.zone_trip_c
     setpoint_c = now.setpoint.now[team]
     snapshot, air, on_return = now.snapshot, now.air, now.on_return.astype(float)
-    zones = layout.site.zones.values()
-    envelopes = [envelope_of(zone) for zone in zones]
-    aim_c = np.array([envelope.inlet_max_c for envelope in envelopes])
-    trip_c = np.array([envelope.inlet_trip_c for envelope in envelopes])
 
     coil_k = on_return * room.coil_drop_k(air.heat_w, air.fan)
     supply_c = fill(air.supply_c, setpoint_c - coil_k)
@@ -111,8 +107,8 @@ def _zone_outlook(
     offset_k -= on_return * fill(air.drop_k, 0.0)
     # With no setpoint to read, the planner's stand-in for one is the supply itself.
     offset_k = np.where(np.isnan(air.setpoint_c), supply_c - setpoint_c + coil_k, offset_k)
-    listed = layout.heat_by_zone(np.ones(len(layout.servers))) > 0
-    rest_w = np.where(listed, 0, air.heat_w) / room.server_growth(supply_c + air.rise_k / 2)
+    rest_w = np.where(groups.zone_has_servers, 0, air.heat_w)
+    rest_w /= room.server_growth(supply_c + air.rise_k / 2)
     outside_c = fill(air.outside_c, RATED_OUTSIDE_C)
     inlet_aim_c = aim_c - _INLET_SPARE_K - _RETURN_SPARE_K * on_return - now.inlet_margin_k
     warmest_c = np.minimum(
@@ -150,8 +146,8 @@ def _group_outlook(
     k_per_w = thermal.steady_k_per_w(gpu_w)[hot]
     at_zero_k = headroom_k[hot] + k_per_w * gpu_w[hot] + spread(inlet_c, groups.zone, 0.0)
     own_share = gpu_w[hot] / np.maximum(groups.total(gpu_w), 1)
-    draw_w = np.array([groups.total(row) for row in top_draw_w]).T + now.added_w
-    needed_clock = np.array([groups.mean(row) for row in now.needed_clock]).T
+    draw_w = groups.totals(top_draw_w) + now.added_w
+    needed_clock = groups.totals(now.needed_clock) / groups.size[:, None]
     # An announced job does not run at the clock that serving would keep on the same GPUs.
     serving = layout.gpu_instance[groups.first_gpu, None] >= 0
     needed_clock += serving * (1 - needed_clock) * now.added_w / np.maximum(draw_w, 1)

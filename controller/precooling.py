@@ -30,6 +30,8 @@ def cold_w_per_k(weight: Floats, room: Room, air: ZoneAir, per_w: Floats) -> Flo
     by which it is colder when the weight rises spares C / COP at the dearer weight. A fall in the
     weight counts for nothing, so that no tariff is ever a reason to run warmer.
     """
+    if (weight == weight[0]).all():
+        return np.zeros((len(per_w), len(STEPS_S)))
     rise = -np.diff(np.maximum.accumulate(weight[::-1])[::-1] - weight, append=0)
     kept = np.exp(-np.outer(air.fan / room.return_tau_s, STEPS_S))
     worth, later = np.zeros_like(kept), np.zeros(len(kept))

@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 
 from coldaisle.config.arrays import Floats, fill, group_min, group_sum, missing
-from coldaisle.config.envelope import envelope_of
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.controller.groups import Groups
@@ -44,7 +43,6 @@ class Trial:
 class Trials:
     def __init__(self, layout: Layout, groups: Groups) -> None:
         self._layout = layout
-        self._aim_c = np.array([envelope_of(z).inlet_max_c for z in layout.site.zones.values()])
         # A central meter cannot tell zones apart, so they all try together.
         is_central = len(layout.sensors_with(Role.COOLING_POWER)[0]) > 0
         self._party = groups.zone_team * (not is_central)
@@ -69,7 +67,7 @@ class Trials:
         headroom_k = thermal.steady_headroom_k(snapshot.gpus.power_w)
         headroom_k = group_min(headroom_k, layout.gpu_zone, count)
         spare_k = np.fmin(
-            self._aim_c - air.inlet_c, headroom_k - layout.site.control.thermal_margin_k
+            layout.zone_aim_c - air.inlet_c, headroom_k - layout.site.control.thermal_margin_k
         )
         warmer_k = np.minimum(warmer_k, spare_k - _SPARE_K)
         colder_k = np.minimum(
