@@ -1,7 +1,6 @@
 """The gateway as a process: its signals, its sockets, and a hand-back however it ends."""
 
 import asyncio
-import gc
 import math
 import signal
 from collections.abc import Callable, Coroutine
@@ -17,6 +16,7 @@ from coldaisle.daemon.election import Candidacy
 from coldaisle.daemon.extensions import EXTENSIONS
 from coldaisle.daemon.gateway import Gateway
 from coldaisle.daemon.hand_back import not_handed_back
+from coldaisle.daemon.heap import settle_heap
 from coldaisle.daemon.replica import detach
 from coldaisle.daemon.standby import Standby
 from coldaisle.daemon.state import State
@@ -37,7 +37,7 @@ async def run_gateway(
     step_test: bool = False,
     extensions: tuple[Extension, ...] = EXTENSIONS,
 ) -> None:
-    gc.freeze()  # Or each full collection would hold up a step to look through the libraries.
+    settle_heap()
     site, clock = load_site(path), steady_clock()
     with State(site.state_dir) as state, closing(Lines()) as lines:
         board = Board(site, clock, active)

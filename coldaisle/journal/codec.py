@@ -143,21 +143,27 @@ class Packer:
 
     def pack(self, plain: Any) -> bytes:
         arrays: list[NDArray[Any]] = []
-        chunks: list[bytes] = []
+        changed_places: list[int] = []
+        last = self._arrays
+
+        def delta(place: int) -> NDArray[np.uint8]:
+            array = arrays[place]
+            return _byte_rows(array) ^ _byte_rows(_base(last, place, array.dtype, array.shape))
 
         def describe(array: NDArray[Any]) -> dict[str, Any]:
-            base = _base(self._arrays, len(arrays), array.dtype, array.shape)
-            delta = _byte_rows(array) ^ _byte_rows(base)
-            changed = bool(delta.any())
+            place = len(arrays)
             arrays.append(array)
-            if changed:
-                chunks.append(delta.T.tobytes())
+            if changed := bool(delta(place).any()):
+                changed_places.append(place)
             return {_ARRAY: (array.dtype.str, array.shape, changed)}
 
         header = json.dumps(plain, default=describe, separators=(",", ":")).encode()
         deflate = zlib.compressobj(3, zdict=self._header)
         self._header, self._arrays = header, arrays
-        return deflate.compress(b"".join([header, b"\n", *chunks])) + deflate.flush()
+        # One at a time: a large hall's checkpoint is tens of megabytes.
+        parts = [deflate.compress(header + b"\n")]
+        parts += (deflate.compress(delta(place).T.tobytes()) for place in changed_places)
+        return b"".join([*parts, deflate.flush()])
 
 
 class Unpacker:
