@@ -20,6 +20,8 @@ from coldaisle.safety.record import Record
 
 _FRESH_PERIODS = 3
 _FRESH_AT_LEAST_S = 10.0
+_GAP_S = 0.005
+"""Between the writes of one step. Hundreds at once would time each other out."""
 
 
 class _Job(Protocol):
@@ -70,7 +72,7 @@ class FieldWriter:
             for u, (name, unit) in enumerate(site.units.items())
             if (beat := unit.heartbeat) and not isinstance(beat.point, QueryPoint)
         }
-        self._jobs: list[_Job] = [*self._controls, *self._beats.values()]
+        self._jobs: list[_Job] = [*self._beats.values(), *self._controls]
         named = {job.place for job in self._jobs}
         self._jobs += [
             _Leftover(source, ledger, h) for h in ledger.holdings if h.place not in named
@@ -95,8 +97,10 @@ class FieldWriter:
             control.accept(Order(setting, release, expires_s, i in tripped))
         for unit, beat in self._beats.items():
             beat.feed_until_s, beat.withdrawn = expires_s, not approved.heartbeat[unit]
-        for job in self._jobs:
-            self._start(job)
+        due = [job for job in self._jobs if job not in self._tasks and job.has_work()]
+        within_s = min(len(due) * _GAP_S, self._source.layout.site.control.period_s / 2)
+        for count, job in enumerate(due):
+            self._start(job, within_s * count / len(due))
 
     async def pause(self) -> None:
         """Stop for good, and leave what is held on record for the next writer to adopt."""
@@ -117,15 +121,17 @@ class FieldWriter:
             actuators.holder[i] = control.holder(now_s)
             actuators.writes_last_day[i] = len(self._ledger.writes(control.place, now_s))
 
-    def _start(self, job: _Job) -> None:
+    def _start(self, job: _Job, delay_s: float = 0.0) -> None:
         if not self._stopped and job not in self._tasks and job.has_work():
-            self._tasks[job] = asyncio.create_task(self._work(job))
+            self._tasks[job] = asyncio.create_task(self._work(job, delay_s))
 
-    async def _work(self, job: _Job) -> None:
+    async def _work(self, job: _Job, delay_s: float) -> None:
         cause = ""
         try:
-            with self._source.buses:
-                await job.work()
+            await asyncio.sleep(delay_s)
+            if job.has_work():
+                with self._source.buses:
+                    await job.work()
         except Exception as error:  # The next approval or poll tries again.
             cause = f"unexpected {error!r}"
         finally:
