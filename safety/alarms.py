@@ -1,14 +1,16 @@
 """Turns standing conditions into events: one when a condition starts, and one when it ends."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache, lru_cache
+from itertools import compress
 from typing import Literal
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Codes, some
+from coldaisle.config.arrays import Bools, Codes, group_any, some
 from coldaisle.config.layout import Layout
 from coldaisle.models.commands import Event
 from coldaisle.models.snapshot import Holder, Quality
@@ -37,8 +39,9 @@ class Alarm(IntEnum):
     CONDENSATION = 17
 
 
-_Level = Literal["warning", "error"]
-_NEWS: dict[int, tuple[_Level, str, str]] = {
+_News = tuple[Literal["info", "warning", "error"], str, str]
+"""An event's level, kind and message."""
+_NEWS: dict[int, _News] = {
     Alarm.MISSING: ("warning", "untrusted_reading", "no reading"),
     Alarm.FAULT: ("warning", "untrusted_reading", "the device reports a fault, or is offline"),
     Alarm.STALE: ("warning", "untrusted_reading", "the reading is stale"),
@@ -112,27 +115,41 @@ def report(layout: Layout, before: Alarms, now: Alarms, events: list[Event]) -> 
     )
     for old, new, subject_of in subjects:
         for i in changed(old, new):
-            events += _events(subject_of(i), "", old[i], new[i])
+            for level, kind, message in _news(old.item(i), new.item(i)):
+                events.append(Event(level, kind, subject_of(i), message))
 
-    alike: dict[tuple[int, int, int], list[str]] = defaultdict(list)
-    for i in changed(before.gpus, now.gpus):
-        server = layout.gpu_server[i]
-        index = i - layout.servers[server].slots.start
-        alike[server, before.gpus[i], now.gpus[i]].append(str(index))
-    for (server, was, code), indices in alike.items():
-        events += _events(layout.servers[server].name, f"GPU {', '.join(indices)}: ", was, code)
+    if some(differs := before.gpus != now.gpus):
+        was, codes = tuple(before.gpus.tolist()), tuple(now.gpus.tolist())
+        affected = group_any(differs, layout.gpu_server, len(layout.servers))
+        for server in compress(layout.servers, affected.tolist()):
+            for level, kind, message in _server_news(was[server.slots], codes[server.slots]):
+                events.append(Event(level, kind, server.name, message))
 
 
 def changed(before: Codes | Bools, now: Codes | Bools) -> list[int]:
     return [] if before.tobytes() == now.tobytes() else np.flatnonzero(before != now).tolist()
 
 
-def _events(subject: str, prefix: str, was: int, code: int) -> Iterator[Event]:
+@lru_cache(maxsize=1024)  # When a network fails, a thousand servers have the same news at once.
+def _server_news(before: tuple[int, ...], now: tuple[int, ...]) -> tuple[_News, ...]:
+    """From the codes of a server's GPUs. Those that changed alike share a line."""
+    alike: dict[tuple[int, int], list[str]] = defaultdict(list)
+    for index, (was, code) in enumerate(zip(before, now, strict=True)):
+        if was != code:
+            alike[was, code].append(str(index))
+    return tuple(
+        (level, kind, f"GPU {', '.join(indices)}: {message}")
+        for change, indices in alike.items()
+        for level, kind, message in _news(*change)
+    )
+
+
+@cache
+def _news(was: int, code: int) -> tuple[_News, ...]:
     """Only the foremost alarm is known, so one that is outranked is not said to have ended."""
+    begun = (_NEWS[code],) if code else ()
     trusted_again = Alarm.NONE < was <= Alarm.IMPLAUSIBLE and code in _NEED_A_READING
     if not code or trusted_again or was in (Alarm.GUARD, Alarm.BUDGET_EXCEEDED):
         _, kind, message = _NEWS[was]
-        yield Event("info", f"{kind}_ended", subject, f"{prefix}no longer so: {message}")
-    if code:
-        level, kind, message = _NEWS[code]
-        yield Event(level, kind, subject, prefix + message)
+        return ("info", f"{kind}_ended", f"no longer so: {message}"), *begun
+    return begun

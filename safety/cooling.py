@@ -174,7 +174,8 @@ class Cooling:
         draft.amend(giving_up, math.nan, Verdict.HANDED_BACK)
         draft.amend(case.forbidden, math.nan, Verdict.NOT_PERMITTED)
         draft.amend(self._disabled, math.nan, Verdict.DISABLED)
-        return no_dry_value | giving_up | case.forbidden | self._disabled
+        release: Bools = no_dry_value | giving_up | case.forbidden | self._disabled
+        return release
 
     def _keep_dry(self, draft: _Draft, case: Case, floor: Floats, release: Bools) -> Bools:
         """Raises coolant to its floor whoever chose it, short of an operator's override.
@@ -185,4 +186,5 @@ class Cooling:
         under = coolant & (fill(draft.risk, case.risk) < floor - travel.step / 4)
         may_raise = ~release & (draft.verdict != Verdict.OTHER_WRITER.value)
         draft.amend(under & may_raise, travel.up(floor), Verdict.DEW_POINT)
-        return coolant & (fill(draft.risk, case.risk) < case.dew_floor - travel.step / 4)
+        wet: Bools = coolant & (fill(draft.risk, case.risk) < case.dew_floor - travel.step / 4)
+        return wet

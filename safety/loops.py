@@ -95,7 +95,8 @@ class CoolantLoops:
         running = points.sensor[supply.running] != 0
         coldest_c = supply.lowest(np.where(running, points.sensor[supply.sensor], math.nan))
         dry_c = floor_c - self._lead_k + self._margin_k
-        return np.where(was, ~(coldest_c >= dry_c), coldest_c < dry_c - _COLD_SLACK_K)
+        cold: Bools = np.where(was, ~(coldest_c >= dry_c), coldest_c < dry_c - _COLD_SLACK_K)
+        return cold
 
 
 def _flow_news(key: str, eased: bool) -> Event:

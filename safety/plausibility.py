@@ -75,7 +75,7 @@ def judge(
     if every(recent) and not (some(quality) or some(absent) or some(wild) or some(leaps)):
         return History(values, sampled_s, missing(len(age_s)), quality.copy())
 
-    quality = graded(quality, ~absent, recent, ~wild.any(0))
+    quality = graded(quality, ~absent, recent, ~np.logical_or.reduce(wild))
     jumped_s = before.jumped_s.copy()
     if some(leaps):
         allowed = rules.jump + rules.rate_per_s * np.abs(sampled_s - before.good_s)

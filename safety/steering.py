@@ -231,7 +231,7 @@ class SteeringRules:
         standing = seen.variant
         if some(np.isnan(standing)):
             standing = fill(standing, fill(state.variant, seen.read.variant))
-        draft.variant = replaced(standing, asked, draft.variant)
+        draft.variant = np.where(asked, draft.variant, standing)
         return asked
 
     def _writes(self, state: SteeringState, released: Bools, verdict: Codes) -> SteeringWrites:

@@ -1,6 +1,6 @@
 """Trips: confirmed dangers, latched until an operator clears them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -111,7 +111,7 @@ class Trips:
         return state, self._tripped(over, state.latched) if suspect or state.latched else self._calm
 
     def _tripped(self, over: Bools, latched: tuple[str, ...]) -> Tripped:
-        def marked(zones: dict[str, tuple[int, ...]]) -> Bools:
+        def marked(zones: Mapping[str, tuple[int, ...]]) -> Bools:
             flags = np.zeros(self._count, bool)
             flags[[zone for name in latched for zone in zones.get(name, ())]] = True
             return flags

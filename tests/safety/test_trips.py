@@ -162,3 +162,11 @@ def test_freed_gpus_are_held_again_at_the_trip_and_doubt_restarts_the_wait():
     assert verdict_after(280, 26) == Verdict.TRIP
     assert verdict_after(80, 26) == Verdict.APPROVED
     assert (len(rig.news("trip_eased")), len(rig.news("trip"))) == (2, 1)
+
+
+def test_clearing_an_eased_trip_is_not_reported_as_tripping_again():
+    rig = Rig()
+    rig.interlock.restore_trips(["zones.a.inlet"])
+    rig.run(360, dt_s=20)
+    rig.step(clear=("*",))
+    assert [event.kind for event in rig.events] == ["trip_eased", "trip_cleared"]
