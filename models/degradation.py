@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, Ints, Texts
+from coldaisle.config.arrays import Bools, Floats, Ints, Texts, some
 from coldaisle.config.compiled import kernel
 from coldaisle.config.layout import Layout
 from coldaisle.models import thermal
@@ -77,7 +77,8 @@ class DegradationWatch:
 
     def due(self, wear: Wear, error_k: Floats) -> bool:
         """Wear is slow, so `judge` is needed at every step only while something looks wrong."""
-        return _due(wear.unjudged_s, wear.score, wear.named_at_w, error_k)
+        suspect = (wear.score > 0) & (wear.named_at_w == 0)
+        return some(suspect | (wear.unjudged_s >= _JUDGE_EVERY_S) | (error_k > _SUDDEN_K))
 
     def judge(
         self, old: Wear, temp_c: Floats, power_w: Floats, known: Bools, uuid: Texts
@@ -98,7 +99,7 @@ class DegradationWatch:
         score, *terms = _learn(*old.line.terms, old.score, dt, *seen)
         wear = replace(old, line=Lines(*terms), unjudged_s=np.zeros(len(dt)), score=score)
         newly = (score >= _NAMING_SCORE) & ~named
-        if not (newly.any() or named.any()):
+        if not some(newly | named):
             return wear, ()
 
         # A poor path looks fine at idle, so only a like load shows that it has been mended.
@@ -159,15 +160,6 @@ def _follow(
         after[1, n] = watched_s[n] + known_s if dt <= _GAP_S else 0.0
         after[2, n] = unjudged_s[n] + known_s
     return after
-
-
-@kernel
-def _due(unjudged_s: Floats, score: Floats, named_at_w: Floats, error_k: Floats) -> bool:
-    for n in range(len(score)):
-        suspect = score[n] > 0.0 and named_at_w[n] == 0.0
-        if suspect or unjudged_s[n] >= _JUDGE_EVERY_S or error_k[n] > _SUDDEN_K:
-            return True
-    return False
 
 
 @vectorised

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, Texts, missing
+from coldaisle.config.arrays import Bools, Floats, Texts, missing, some
 from coldaisle.config.layout import Layout
 from coldaisle.models.commands import Event
 from coldaisle.models.course import (
@@ -76,20 +76,22 @@ class Estimator:
     def update(self, time_s: float, gpus: GpuReadings, inlet_c: Floats) -> ThermalEstimate:
         """`gpus` is screened. `inlet_c` is each GPU's zone's hottest inlet, or NaN."""
         read_s = time_s - gpus.age_s
+        # A log's columns have gaps, which would slow every kernel that they are given to.
+        temp_c, read_w = np.ascontiguousarray(gpus.temp_c), np.ascontiguousarray(gpus.power_w)
         inlet, air_k = self.state.inlet.after(time_s, inlet_c)
         new = self._admit(read_s, gpus, inlet_c)
         old = self.state.tracks
 
         last = old.belief.time_s, old.belief.power_w, old.whole_s
-        fresh, whole, spans = _news(*last, read_s, gpus.temp_c, gpus.power_w, new)
+        fresh, whole, spans = _news(*last, read_s, temp_c, read_w, new)
         dt, metered_s, whole_s = spans
 
-        belief = self._filter.step(old.belief, fresh, dt, gpus.temp_c, gpus.power_w, air_k)
+        belief = self._filter.step(old.belief, fresh, dt, temp_c, read_w, air_k)
         power_w = belief.power_w
         wear = self._watch.follow(old.wear, dt, power_w, whole)
         events: tuple[Event, ...] = ()
         if self._watch.due(wear, belief.error_k):
-            wear, events = self._watch.judge(wear, gpus.temp_c, power_w, whole, self.state.uuid)
+            wear, events = self._watch.judge(wear, temp_c, power_w, whole, self.state.uuid)
         tracks = Tracks(
             belief,
             whole_s,
@@ -135,7 +137,7 @@ class Estimator:
             # Drivers reuse the array while nothing changes, which then saves comparing it.
             state = replace(state, uuid=gpus.uuid)
         new: Bools = np.isnan(state.tracks.belief.time_s) & np.isfinite(gpus.temp_c + read_s)
-        if new.any():
+        if some(new):
             paths, seeds = self._prior, state.seeds
             if len(seeds.uuid):
                 found, seeded = seeds.lookup(state.uuid)

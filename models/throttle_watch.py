@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats
+from coldaisle.config.arrays import Bools, Floats, some
 from coldaisle.config.layout import Layout
 from coldaisle.models.commands import Event
 from coldaisle.models.course import BASE_W, FAST_K_PER_W, Courses, ahead
@@ -41,7 +41,7 @@ class ThrottleWatch:
     ) -> tuple[Warnings, tuple[Event, ...]]:
         """Gives `old` itself between checks."""
         dt = _CHECK_EVERY_S if old.checked_s is None else time_s - old.checked_s
-        if dt < _CHECK_EVERY_S and not estimate.throttling.any():
+        if dt < _CHECK_EVERY_S and not some(estimate.throttling):
             return old, ()
         heat = estimate.course, estimate.base_headroom_k, estimate.limit_k_per_w
         load = estimate.burst_w, estimate.ceiling_w, estimate.throttling

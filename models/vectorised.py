@@ -29,7 +29,10 @@ def vectorised(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def call(*values: Any) -> Any:
-        return loops(*[np.ascontiguousarray(v) if type(v) is np.ndarray else v for v in values])
+        try:
+            return loops(*values)
+        except TypeError:  # Raised before it runs. Looking for gaps first would cost every call.
+            return loops(*[np.ascontiguousarray(v) if np.ndim(v) else v for v in values])
 
     return cast(_Function, call)
 
@@ -43,6 +46,7 @@ def _tune_compiler() -> None:
     # More copies of each loop take time to compile, and gain nothing here.
     set_option("", "--force-vector-interleave=1")
     set_option("", "--unroll-runtime=false")
+    set_option("", "--enable-epilogue-vectorization=false")
 
 
 def _packed(hint: Any) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.config.arrays import Bools, Floats, Ints, fill, group_sum, spread
+from coldaisle.config.arrays import Bools, Floats, Ints, fill, group_sum, some, spread
 from coldaisle.config.compiled import kernel
 from coldaisle.config.layout import Layout
 from coldaisle.models.beliefs import Beliefs
@@ -93,7 +93,7 @@ class ServingLearner:
         _gather(rows, batch, *read, *gpu)
         power = power_w / self._full_w
         paced = clock = np.maximum(clock, self._curve.knee_clock) + 0 * power
-        if (capped := cap < self._curve.share(clock)).any():
+        if some(capped := cap < self._curve.share(clock)):
             # Prefill then runs slower than the clock that is seen, and the draw is the cap's.
             paced = np.where(capped, self._curve.clock_for(cap), clock)
             power = np.where(capped, np.nan, power)
