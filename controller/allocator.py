@@ -88,8 +88,8 @@ class Allocator:
         loose_w = np.minimum(np.maximum(loose_w, low_w), high_w)
         cool_w, margin_k = loose_w, layout.site.control.thermal_margin_k
         if (near := thermal.steady_headroom_k(loose_w) < margin_k + _NEAR_K).any():
-            thermal_w = np.maximum(thermal.power_limit_w(_THERMAL_HORIZON_S, margin_k), low_w)
-            cool_w = np.where(near, np.fmin(loose_w, thermal_w), loose_w)
+            thermal_w = np.maximum(thermal.power_limit_w(_THERMAL_HORIZON_S, margin_k, near), low_w)
+            cool_w = np.fmin(loose_w, thermal_w)
         mean_w = wish.top_draw_w * share
         # Under the knee a cap duty-cycles, which wastes most: all work is brought up to it first.
         knee_w = np.minimum(wish.top_draw_w / WORKING_DRAW, high_w) * curve.knee_power
