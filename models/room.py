@@ -10,6 +10,7 @@ import numpy as np
 
 from coldaisle.config.arrays import Floats, group_sum
 from coldaisle.config.layout import Layout
+from coldaisle.models.thermal import exponential
 
 AIR_J_PER_M3_K = 1190.0
 RATED_SUPPLY_C = 18.0
@@ -28,11 +29,6 @@ def soft_max(a: Any, b: Any, width: float) -> Any:
 def fan_warmth_k(inlet_c: Any) -> Any:
     """How far the inlet is into the range where chassis fans speed up: twice as fast past 30 °C."""
     return soft_max(inlet_c - _FANS_WAKE_C, 0, 2.0) + soft_max(inlet_c - _FANS_RACE_C, 0, 2.0)
-
-
-def _exp(x: Any) -> Any:
-    # CasADi warns when a NumPy function is given a symbol.
-    return x.exp() if hasattr(x, "exp") else np.exp(x)
 
 
 @dataclass(frozen=True)
@@ -116,7 +112,7 @@ class Room:
 
         T' = max(target + (T - target) exp(-Δt / τ),  T + Δt (Q - Q_max) / C)
         """
-        following_c = target_c + (supply_c - target_c) * _exp(-step_s / self.supply_tau_s)
+        following_c = target_c + (supply_c - target_c) * exponential(-step_s / self.supply_tau_s)
         saturated_c = supply_c + step_s * (heat_w - self.capacity_w) / self.heat_capacity_j_per_k
         return soft_max(following_c, saturated_c, 0.2)
 
@@ -134,14 +130,14 @@ class Room:
 
     def server_growth(self, inlet_c: Any) -> Any:
         """Server power over that at 23 °C or so: chassis fans and leakage."""
-        steady = _exp(self.server_slope_per_k * (inlet_c - _FANS_WAKE_C))
+        steady = exponential(self.server_slope_per_k * (inlet_c - _FANS_WAKE_C))
         return steady * (1 + self.server_power_per_k * fan_warmth_k(inlet_c))
 
     def compressor_w(self, heat_w: Any, supply_c: Any, outside_c: Any) -> Any:
         """Q / COP, with COP = COP₀ exp(g (T_supply - 18) - l (T_outside - 25))."""
         gain = self.cop_gain_per_k * (supply_c - RATED_SUPPLY_C)
         loss = self.cop_loss_per_outside_k * (outside_c - RATED_OUTSIDE_C)
-        return heat_w * _exp(loss - gain) / self.cop
+        return heat_w * exponential(loss - gain) / self.cop
 
     def cooling_power_w(self, heat_w: Any, supply_c: Any, outside_c: Any, fan: Any) -> Any:
         """P = Q / COP + P_fan v³."""
