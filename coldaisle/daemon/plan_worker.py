@@ -26,7 +26,6 @@ def _serve(gateway_pid: int) -> None:
     from coldaisle.config.layout import Layout
     from coldaisle.controller.plan import Plan
     from coldaisle.controller.planner import Planner
-    from coldaisle.logs import describe
 
     requests = sys.stdin.buffer
     layout = Layout(pickle.load(requests))
@@ -36,6 +35,8 @@ def _serve(gateway_pid: int) -> None:
         try:
             plan = pickle.dumps(planner.solve(request))
         except Exception as error:  # The gateway logs it, and falls back as for any failed solve.
+            from coldaisle.logs import describe  # Only now: the logging libraries take 7 MB.
+
             plan = pickle.dumps(Plan.failed(request.time_s, describe(error)))
             planner = Planner(layout)
         plans.write(len(plan).to_bytes(LENGTH_BYTES) + plan)

@@ -33,7 +33,8 @@ class _Ring:
         self._time_s[row] = time_s
         for name, value in values.items():
             if name not in self._series:
-                self._series[name] = np.empty((SAMPLES, len(value)), self._dtype)
+                # Filled, so that it takes its memory now and not over half an hour.
+                self._series[name] = np.full((SAMPLES, len(value)), np.nan, self._dtype)
             self._series[name][row] = value
         self._count += 1
 
