@@ -39,8 +39,11 @@ class Chores:
         # Half a step's grace, so that jitter does not put it off by a whole one.
         return time_s - last_s >= period_s - self._control.period_s / 2
 
-    def take(self, time_s: float) -> tuple[str, ...]:
-        """A review, then steering, then a plan's request. The first step does all three."""
+    def take(self, time_s: float, urgent: bool) -> tuple[str, ...]:
+        """A review, then steering, then a plan's request. The first step does all three.
+
+        Steering that is `urgent` does not wait its turn.
+        """
         state = self.state
         reviewed_s, requested_s, span_s = state.reviewed_s, state.requested_s, state.span_s
         now, waiting = state.waiting[:1], state.waiting[1:]
@@ -51,6 +54,8 @@ class Chores:
                 requested_s, waiting = time_s, (*waiting, Chore.REQUEST.value)
             if reviewed_s == -np.inf or not self._take_turns:
                 now, waiting = now + waiting, ()
+            elif urgent:
+                now, waiting = now + waiting[:1], waiting[1:]
             span_s = min(time_s - reviewed_s, _MOST_SPAN_PERIODS * self._review_period_s)
             reviewed_s = time_s
         self.state = ChoresState(reviewed_s, requested_s, span_s, waiting)

@@ -22,16 +22,16 @@ _FEEDBACK_S, _FEEDBACK_MISSES, _GAIN = 600.0, 20.0, 0.1
 _EARLY_GAIN, _EARLY_S = 3.0, 1200.0
 # An overload misses everything, and says nothing of the tail.
 _MOST_SURPRISE = 0.3
-_BATCH_TAU_S = 7.0
+_BATCH_TAU_S = 5.0
 _FALL_TAU_S = 10.0
-_GAUGE_WEIGHT = 0.3
+_GAUGE_WEIGHT = 0.25
 # An instance may get far more than its weight says, as when it takes what others spill.
 _GAUGE_FLOOR = 0.8
 # The aim for a token is tightened by this much of the lag, and by this many prefills, spread over
 # a request's tokens, for each prompt that waits: its prefill is about to hold every stream up.
-_CATCH_UP, _PREFILLS_PER_WAITING = 0.65, 18.0
+_CATCH_UP, _PREFILLS_PER_WAITING = 0.6, 14.0
 # As shares of the objective.
-_MOST_AHEAD, _MOST_BEHIND = 0.1, 0.25
+_MOST_AHEAD, _MOST_BEHIND = 0.08, 0.25
 
 
 @dataclass(frozen=True)

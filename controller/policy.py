@@ -127,15 +127,16 @@ class Controller:
         allowance = self._allowance(snapshot, bounds)
         chosen = self._allocate(snapshot, thermal, allowance)
 
-        chores, span_s = self._chores.take(time_s), self._chores.state.span_s
+        urgent = self._urgent(snapshot, bounds)
+        chores, span_s = self._chores.take(time_s, urgent), self._chores.state.span_s
         if Chore.REVIEW in chores:
             events += self._review(span_s, snapshot, thermal)
         if layout.instances and Chore.STEER in chores:
             events += self._steer(span_s, snapshot, thermal, allowance, bounds)
-        elif self._urgent(snapshot, bounds):
+        elif urgent:
             events += self._steer(0.0, snapshot, thermal, allowance, bounds)
         if layout.actuators and (Chore.REVIEW in chores or plan):
-            setting, reasons = self._cooling.propose(snapshot, self._agenda.plan)
+            setting, reasons = self._cooling.propose(snapshot, self._agenda.plan, self._air.state)
             self._agenda = replace(self._agenda, setting=setting, setting_reason=reasons)
         request = self._request(snapshot, thermal, bounds) if Chore.REQUEST in chores else None
         agenda = self._agenda

@@ -16,7 +16,7 @@ from coldaisle.models.snapshot import Holder, SteeringReadings
 
 # A least-connections router sends everything to an empty instance, so its weight is ramped.
 # Each request in a flood waits on the others' prefill: the ramp is steep only if it has to be.
-_RISE_S, _HURRIED_RISE_S, _FALL_S = 60.0, 20.0, 30.0
+_RISE_S, _HURRIED_RISE_S, _FALL_S = 60.0, 20.0, 20.0
 _HURRIED_SPARE = 1.1
 # Weights are worked out for a clock this far above the pool's need, so that they rarely bind.
 _CLOCK_AHEAD = 0.08

@@ -8,9 +8,9 @@ from tests.support.closed_loop import changed
 ALL = ("review", "steer", "request")
 
 
-def done(times_s, period_s=2.0):
+def done(times_s, period_s=2.0, urgent=False):
     chores = Chores(Layout(changed(reference_site(16), {"control.period_s": period_s})))
-    return {time_s: now for time_s in times_s if (now := chores.take(time_s))}
+    return {time_s: now for time_s in times_s if (now := chores.take(time_s, urgent))}
 
 
 def test_after_the_first_step_no_step_does_two():
@@ -22,6 +22,10 @@ def test_after_the_first_step_no_step_does_two():
         62: ("steer",),
         64: ("request",),
     }
+
+
+def test_urgent_steering_goes_with_the_review():
+    assert done(range(0, 70, 2), urgent=True) == {0: ALL, 30: ALL[:2], 60: ALL[:2], 62: ALL[2:]}
 
 
 def test_long_steps_do_not_take_turns():
