@@ -97,7 +97,7 @@ class GpuTable:
             group = server.group
             mine[server.slots] = not (group.agent and (group.dcgm or group.prometheus))
         self._slots = np.flatnonzero(mine)
-        self._uuid = np.full(layout.gpu_count, "", f"U{_MAX_UUID_CHARS}")
+        self._uuid = np.zeros(layout.gpu_count, f"U{_MAX_UUID_CHARS}")
         self._taken_s = np.full(layout.gpu_count, -np.inf)
         self._quality = np.full(layout.gpu_count, Quality.MISSING, np.uint8)
         self._values = np.full((layout.gpu_count, len(_READINGS)), np.nan)

@@ -14,6 +14,8 @@ from coldaisle.saving.draws import DRAWS, normal
 
 # Feedback from missed objectives moves the controller's caution, and shadow mode has none.
 _LOG_CAUTION_SD = 0.4
+_AT_ONCE = 50_000
+"""GPUs times draws. All of a large hall's at once would add 20 MB to the gateway."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,16 @@ def reclocked_w(
     layout: Layout, usage: Usage, curve: PowerCurve, clock: Floats, compute_bound: Floats | float
 ) -> Floats:
     """For the same work, whose `compute_bound` share takes 1/clock and eats into idle time."""
-    stretch = 1 + compute_bound * (usage.clock / clock - 1)
-    busy_w = usage.busy_w * stretch * curve.share(clock) / curve.share(usage.clock)
-    return usage.power_w + busy_w - usage.busy_w - usage.busy * (stretch - 1) * layout.gpu_idle_w
+    *tables, bounds = np.broadcast_arrays(*vars(curve).values(), clock, compute_bound)
+    power_w, rows = np.empty(bounds.shape), max(_AT_ONCE // max(layout.gpu_count, 1), 1)
+    for some in (slice(first, first + rows) for first in range(0, len(power_w), rows)):
+        *columns, new = (table[some] for table in tables)
+        share = PowerCurve(*columns).share
+        stretch = 1 + bounds[some] * (usage.clock / new - 1)
+        busy_w = usage.busy_w * stretch * share(new) / share(usage.clock)
+        idle_w = usage.busy * (stretch - 1) * layout.gpu_idle_w
+        power_w[some] = usage.power_w + busy_w - usage.busy_w - idle_w
+    return power_w
 
 
 @dataclass(frozen=True)

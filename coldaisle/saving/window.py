@@ -87,7 +87,7 @@ class Window:
         other_w = reclocked_w(layout, usage, beliefs.curve, clock, uniform("compute_bound"))
         if layout.instances:
             other_w *= self._serving_ratio(decision, beliefs, usage, known.caution, active)
-        recorded_w = np.tile(usage.power_w, (DRAWS, 1))
+        recorded_w = np.broadcast_to(usage.power_w, other_w.shape)
         other_w += (other_w - recorded_w) * _MODEL_SD * normal("model")
 
         air = self._air.update(now, self._room)
