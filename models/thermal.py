@@ -35,9 +35,9 @@ def prior_slow_k_per_w(gpu: GpuType) -> float:
     return gpu.model.slow_k_per_w or _SLOW_RISE_K / gpu.max_power_w
 
 
-# CasADi warns when a NumPy function is given a symbol.
 @inlined_as(lambda value: exp(value))
 def exponential(value: Value) -> Value:
+    """CasADi warns when a NumPy function is given a symbol."""
     return value.exp() if hasattr(value, "exp") else np.exp(value)
 
 

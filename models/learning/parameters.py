@@ -73,10 +73,10 @@ class Parameters:
         variance *= np.maximum(size / _OUTLIER_SD, 1)
         gain = along / variance
         covariance -= along[:, None] * gain
-        mean = np.minimum(np.maximum(state.mean + (gain * error).T, self._low), self._high)
+        mean = np.minimum(np.maximum(state.mean.T + gain * error, self._low.T), self._high.T)
         square = state.misfit**2
         square += seen * (np.minimum(size, _MAX_MISFIT_SD) ** 2 - square) / _MISFIT_MEMORY
-        self.state = ParameterState(mean, covariance.T, np.sqrt(square))
+        self.state = ParameterState(mean.T, covariance.T, np.sqrt(square))
 
     def learned(self) -> Learned:
         sds = np.sqrt(np.einsum("nii->ni", self.state.covariance)).tolist()

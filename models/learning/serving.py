@@ -114,7 +114,7 @@ class ServingLearner:
         work = (served.prompt_tokens / watched_s, served.output_tokens / watched_s, batch)
         parts = self._time_spent(*work, mean[_PERIOD], mean[_NEARNESS])
         spent = parts[:3].sum(axis=0) + 1e-9
-        noise = np.hypot(_LATENCY_ERROR, _GAUGE_SCATTER / np.sqrt(window[_BATCH] + 1))
+        noise = np.sqrt(_LATENCY_ERROR**2 + _GAUGE_SCATTER**2 / (window[_BATCH] + 1))
         self.latency.observe(span_s, -np.log(spent), (parts / spent).T, noise)
         misfit = self.latency.state.misfit
         self.wrong = misfit > np.where(self.wrong, _RIGHT_MISFIT, _WRONG_MISFIT)
