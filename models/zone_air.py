@@ -17,15 +17,17 @@ from coldaisle.config.arrays import (
 )
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
-from coldaisle.models.room import AIR_J_PER_M3_K, RATED_OUTSIDE_C, Room
+from coldaisle.models.room import AIR_J_PER_M3_K, AIR_SPARE, RATED_OUTSIDE_C, Room
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.models.zone_meters import ZoneMeters
 
 _SMOOTHING_TAU_S = 60.0
 _OFFSET_TAU_S = 300.0
-_PEAK_TAU_S = 3600.0
+_PEAK_TAU_S, _FADING_TAU_S = 1800.0, 3600.0
 # Air this far above where its setpoint should have brought it means that cooling has run out.
 _SATURATED_K = 1.5
+# Air this far above its usual place is the first sign of that.
+_SLIPPING_K = 0.5
 # What is allowed for recirculation where no inlet is measured.
 _UNMEASURED_RISE_K = 5.0
 # A zone's heat still counts as measured with this much of it put down to unread GPUs.
@@ -47,8 +49,12 @@ class ZoneAir:
     measured_heat_w: Floats
     """Not smoothed, and NaN rather than a stand-in."""
     peak_heat_w: Floats
-    """A slowly fading maximum: what airflow must be ready for."""
+    """A fading maximum: what airflow must be ready for."""
     low_heat_w: Floats
+    drawn_flow: Floats
+    """The fan speed that covers what the servers draw. Not smoothed, and NaN if not measured."""
+    ample_flow: Floats
+    """The one that covers `peak_heat_w`, with air to spare. 0 in a loop."""
     supply_c: Floats
     inlet_c: Floats
     """The hottest."""
@@ -58,6 +64,10 @@ class ZoneAir:
     """Where the setpoint should have brought the air that it governs."""
     offset_k: Floats
     """That air, over `expected_c`."""
+    latest_offset_k: Floats
+    """The same, not smoothed."""
+    usual_offset_k: Floats
+    """What a sensor's error or a unit's droop accounts for."""
     drop_k: Floats
     """Return over supply, less what heat and airflow explain."""
     slow_supply_c: Floats
@@ -68,6 +78,16 @@ class ZoneAir:
     @property
     def saturated(self) -> Bools:
         return self.offset_k > _SATURATED_K
+
+    @property
+    def slipping(self) -> Bools:
+        """The units have lately begun to fall behind their setpoint."""
+        return np.fmax(self.offset_k, self.latest_offset_k) - self.usual_offset_k > _SLIPPING_K
+
+    @property
+    def short(self) -> Bools:
+        """Of cooling, lately or for long."""
+        return self.slipping | self.saturated
 
     @property
     def warming_k_per_s(self) -> Floats:
@@ -132,15 +152,15 @@ class ZoneAirTracker:
             .T
             for lever in ("setpoint", "fan")
         }
-        blanks: list[Any] = [*(missing(self._zones) for _ in range(15)), self._has_supply]
+        blanks: list[Any] = [*(missing(self._zones) for _ in range(19)), self._has_supply]
         self.state = ZoneAir(np.nan, *blanks)
 
     def update(self, snapshot: Snapshot, room: Room) -> ZoneAir:
         was = self.state
         step_s = np.inf if np.isnan(was.time_s) else snapshot.time_s - was.time_s
 
-        quick, slow, fading = np.exp(
-            -step_s / np.array([_SMOOTHING_TAU_S, _OFFSET_TAU_S, _PEAK_TAU_S])
+        quick, slow, peaking, fading = np.exp(
+            -step_s / np.array([_SMOOTHING_TAU_S, _OFFSET_TAU_S, _PEAK_TAU_S, _FADING_TAU_S])
         )
         running = self._by_unit(snapshot, Role.RUNNING) != 0
         running &= ~(self._by_unit(snapshot, Role.FLOW) < self._stopped_l_min)
@@ -169,12 +189,18 @@ class ZoneAirTracker:
             supply_c = fill(supply_c, stand_in_c)
         starved_k = room.starved_rise_k(heat_w, fan)
         # The hottest inlet's sensor may be lost or stuck, so relief is believed only slowly.
-        rise_k = inlet_c - supply_c - starved_k
+        # That would ratchet on noise, so the readings are smoothed first.
+        smooth_supply_c = smooth(was.supply_c, supply_c, quick)
+        rise_k = smooth(was.inlet_c, inlet_c, quick) - smooth_supply_c - starved_k
+        rise_k[np.isnan(inlet_c)] = np.nan
         rise_k = smooth(was.rise_k, rise_k, np.where(rise_k < was.rise_k, fading, slow))
         rise_k = fill(rise_k, self._unmeasured_rise_k)
         inlet_c = fill(inlet_c, supply_c + rise_k + starved_k)
         outside_c = snapshot.sensors.value[self._layout.sensors_with(Role.OUTSIDE)[0]]
         outside_c = np.full(self._zones, outside_c[0] if len(outside_c) else RATED_OUTSIDE_C)
+        peak_heat_w = np.maximum(heat_w, smooth(was.peak_heat_w, heat_w, peaking))
+        offset_k = smooth(was.offset_k, governed_c - expected_c, quick)
+        keep = np.where(offset_k < was.usual_offset_k, slow, fading)
         self.state = ZoneAir(
             time_s=snapshot.time_s,
             setpoint_c=setpoint_c,
@@ -182,13 +208,17 @@ class ZoneAirTracker:
             running_share=running_share,
             heat_w=heat_w,
             measured_heat_w=measured_heat_w,
-            peak_heat_w=np.maximum(heat_w, smooth(was.peak_heat_w, heat_w, fading)),
+            peak_heat_w=peak_heat_w,
             low_heat_w=np.minimum(heat_w, smooth(was.low_heat_w, heat_w, fading)),
-            supply_c=smooth(was.supply_c, supply_c, quick),
+            drawn_flow=room.drawn_flow(measured_heat_w),
+            ample_flow=AIR_SPARE * room.drawn_flow(peak_heat_w),
+            supply_c=smooth_supply_c,
             inlet_c=smooth(was.inlet_c, inlet_c, quick),
             rise_k=rise_k,
             expected_c=expected_c,
-            offset_k=smooth(was.offset_k, governed_c - expected_c, quick),
+            offset_k=offset_k,
+            latest_offset_k=governed_c - expected_c,
+            usual_offset_k=np.maximum(smooth(was.usual_offset_k, offset_k, keep), 0),
             drop_k=drop_k,
             slow_supply_c=smooth(was.slow_supply_c, supply_c, slow),
             outside_c=smooth(was.outside_c, outside_c, slow),
@@ -200,9 +230,10 @@ class ZoneAirTracker:
         """To plan with, and as measured: from its servers, else its meters, else its air."""
         layout, meters, power_w = self._layout, self._meters, snapshot.gpus.power_w
         gpus_w = layout.sum_by_server(fill(power_w, layout.gpu_max_w))
-        servers_w = layout.heat_by_zone(gpus_w + layout.server_rest_w)
-        guessed_w = layout.heat_by_zone(layout.sum_by_server(np.isnan(power_w) * layout.gpu_max_w))
-        measured_w = np.where(guessed_w <= _GUESSED_SHARE * servers_w, servers_w, np.nan)
+        servers_w = measured_w = layout.heat_by_zone(gpus_w + layout.server_rest_w)
+        if (unread := np.isnan(power_w)).any():
+            guessed_w = layout.heat_by_zone(layout.sum_by_server(unread * layout.gpu_max_w))
+            measured_w = np.where(guessed_w <= _GUESSED_SHARE * servers_w, servers_w, np.nan)
         if meters.has_servers.all():
             return servers_w, measured_w
         unlisted_w = np.where(meters.has_it, meters.it_w(snapshot.sensors.value), air_w)

@@ -1,0 +1,58 @@
+"""What the cooling does between plans, and when its units cannot keep up."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from coldaisle.config.layout import Layout
+from coldaisle.controller.cooling import CoolingMoves
+from coldaisle.controller.groups import Groups
+from coldaisle.drivers.sim.reference import reference_site
+from coldaisle.models.snapshot import Holder
+from tests.support.closed_loop import OPAQUE, Rig, changed
+
+
+def settled():
+    rig = Rig(site=changed(reference_site(16), {**OPAQUE, "control.period_s": 10.0}))
+    rig.run(1500)
+    return rig
+
+
+def test_a_burst_raises_our_fans_without_waiting_for_a_plan():
+    rig = settled()
+    snapshot, state = rig.hall.read(), rig.controller.state
+    fans = np.flatnonzero([a.lever == "fan" for a in rig.layout.actuators])
+    assert snapshot.actuators.value[fans].max() < 85
+    snapshot.actuators.holder[fans[0]] = Holder.OTHER
+
+    def proposed(drawn):
+        moves = CoolingMoves(rig.layout, Groups.of(rig.layout))
+        air = replace(state.air, drawn_flow=np.full(len(rig.layout.zones), drawn))
+        return moves.propose(snapshot, state.agenda.plan, air)[0][fans]
+
+    np.testing.assert_array_equal(proposed(0.83), [np.nan] + [90] * (len(fans) - 1))
+    assert np.isnan(proposed(np.nan)).all()
+
+
+def test_units_that_fall_a_little_behind_are_not_driven_into_a_trip():
+    rig = settled()
+    room = rig.hall.machinery.room
+    heat_w = room.zones["heat_w"][room.units["zone"]]
+    room.units["capacity_w"] = 0.93 * heat_w / np.bincount(room.units["zone"])[room.units["zone"]]
+    rig.run(2400)
+    assert rig.controller.state.air.saturated[0]
+    assert "trip" not in rig.kinds()
+    assert max(rig.settings("fan")) < 100
+
+
+def test_groups_of_any_size_and_order_are_summed_and_ranked():
+    layout, rng = Layout(reference_site(64)), np.random.default_rng(0)
+    of_gpu = rng.permutation(np.repeat([0, 1, 2], [10, 10, 44]))
+    groups, rows = Groups.of(layout, of_gpu), rng.random((3, 64))
+    members = [of_gpu == group for group in range(3)]
+    assert groups.totals(rows) == pytest.approx(np.array([rows @ own for own in members]))
+
+    values = np.where(rows[1] < 0.2, np.nan, rows[0])
+    ranked = [np.sort(values[own])[own.sum() // 4] for own in members]
+    assert values[groups.nearly_lowest(values, 0.25)].tolist() == ranked
