@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 
+import msgspec
 import numpy as np
 
 from coldaisle.config.layout import Layout, Server
@@ -56,6 +57,9 @@ class Link:
     agent: RemoteAgent | LocalAgent
     roster: Roster
     report: Report | None = None
+    """Without its GPUs if `is_leased`: they are in the arrays, and a large fleet's take 20 MB."""
+    is_leased: bool = False
+    """Set by a writer, which from then on commands it at every step."""
     misses: int = 0
     """Calls in a row that have failed."""
     calls: int = 0
@@ -206,7 +210,7 @@ class AgentSource:
         last, number = link.report, link.number
         if last and last.session == report.session and report.clock_s < last.clock_s:
             return  # A poll's reply, overtaken by a command's.
-        link.report = report
+        link.report = msgspec.structs.replace(report, gpus=[]) if link.is_leased else report
         self._heard_s[number] = sent_s
         self._active[number] = report.active and not report.fault
         self._ours[number] = (report.gateway, report.epoch) == self.identity

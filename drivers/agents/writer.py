@@ -37,7 +37,8 @@ class AgentWriter:
         self._faults = Faults("agent_fault")
         held = held_agents(record)
         urls = set(held.values())
-        self._asked = {k for k in source.links if k.server.name in held or k.url in urls}
+        for link in source.links:
+            link.is_leased = link.server.name in held or link.url in urls
         self._leftovers, self._renamed = _no_longer_listed(held, source.links)
         self._earlier = identity_of(record)
         self._tidy_s = -math.inf
@@ -104,7 +105,8 @@ class AgentWriter:
     def _enrol(self) -> None:
         """Put this run's epoch on record, and any local agent, whose guard may write unasked."""
         gateway, epoch = self._earlier or (secrets.token_hex(8), 0)
-        entries = _held_entries([*self._inside, *self._asked]) | identity_entry(gateway, epoch + 1)
+        leased = (link for link in self._source.links if link.is_leased)
+        entries = _held_entries([*self._inside, *leased]) | identity_entry(gateway, epoch + 1)
         try:
             self._record.put_many(entries)
             self._record.drop_many(map(held_key, self._renamed))
@@ -138,8 +140,8 @@ class AgentWriter:
         for link, report in reports.items():
             if not report.active or self._source.is_rival(report):
                 continue
-            if link in self._asked or _asks_anything(_terms(link, table), report):
-                self._asked.add(link)
+            if link.is_leased or _asks_anything(_terms(link, table), report):
+                link.is_leased = True
                 links.append(link)
         for link in await self._put_on_record(links):
             self._source.blocked[link.number] = True
