@@ -20,7 +20,7 @@ from tests.support.plant import running_plant
 from tests.support.processes import Gateway
 
 MOST_S = 15.0
-_IN_FLIGHT_S = 0.5
+IN_FLIGHT_S = 0.5
 
 
 def take_over(plant, leader, standby):
@@ -28,7 +28,7 @@ def take_over(plant, leader, standby):
     terms = len(standby.events("leading"))
     leader.stop(signal.SIGKILL)
     killed_s = time.monotonic()
-    time.sleep(_IN_FLIGHT_S)
+    time.sleep(IN_FLIGHT_S)
     before = plant.state()["writes"]
     standby.event("leading", terms + 1)
     times_s = [time.monotonic() - killed_s]

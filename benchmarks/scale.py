@@ -74,6 +74,8 @@ def cost(cores, peaks_mb, together_mb):
 
 def start_hall(stack, folder, zones, hosts):
     """Writes the site file. Returns the hosts, their pipes and the real agent."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with socket.create_server((hall.REAL_AGENT, 0)) as trial:
         port = trial.getsockname()[1]
     make_certificates(folder, [name for z in range(zones) for name in hall.names_in(z)], days=3)
@@ -105,7 +107,7 @@ def start_hall(stack, folder, zones, hosts):
     return processes, pipes, agent
 
 
-def requests(pipes):
+def counts(pipes):
     for pipe in pipes:
         pipe.send(True)
     return sum((pipe.recv() for pipe in pipes), Counter())
@@ -145,10 +147,12 @@ def measure(folder, zones, hosts, seconds, warm_up_s):
             "agent": family(agent.process.pid),
             "hosts": [process.pid for process in processes],
         }
-        since_s, asked = time.time(), requests(pipes)
+        since_s, asked = time.time(), counts(pipes)
         before_s = {name: cpu_s(members) for name, members in pids.items()}
-        time.sleep(seconds)
-        until_s, asked = time.time(), requests(pipes) - asked
+        time.sleep(seconds / 2)
+        half_way_mb = memory_mb(pids["gateway"])[1]
+        time.sleep(seconds / 2)
+        until_s, asked = time.time(), counts(pipes) - asked
         cores = {name: (cpu_s(pids[name]) - before_s[name]) / (until_s - since_s) for name in pids}
         gateway_mb, agent_mb = memory_mb(pids["gateway"]), memory_mb(pids["agent"])
         lost_plans = len(gateway.events("planner_lost") + gateway.events("plan_failed"))
@@ -166,7 +170,8 @@ def measure(folder, zones, hosts, seconds, warm_up_s):
         f"Steps since the command that a healthy agent last confirmed: {spread(behind, digits=0)}\n"
         f"Each second: {asked['POST'] / seconds:.0f} commands and "
         f"{asked['GET'] / seconds:.0f} polls; {lost_plans} plans lost\n"
-        f"Gateway and planner: {cost(cores['gateway'], *gateway_mb)}\n"
+        f"Gateway and planner: {cost(cores['gateway'], *gateway_mb)}; "
+        f"{half_way_mb:.0f} MB half-way\n"
         f"One real agent and its worker: {cost(cores['agent'], *agent_mb)}\n"
         f"The hall's {len(processes)} processes: {cores['hosts']:.0%} of a core"
     )
@@ -187,8 +192,6 @@ def main():
     parser.add_argument("--hosts", type=int, default=2, help="processes that serve the agents")
     parser.add_argument("--keep", type=Path, help="a new folder, for the logs and the journal")
     given = parser.parse_args()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with tempfile.TemporaryDirectory() as scratch:
         zones = max(given.agents // hall.ZONE_SERVERS, 1)
         met = measure(given.keep or Path(scratch), zones, given.hosts, given.seconds, given.warm_up)

@@ -5,6 +5,7 @@ the cooling units only make plausible readings: anything more would take the cor
 """
 
 import asyncio
+import asyncio.sslproto
 import contextlib
 import gc
 import logging
@@ -29,13 +30,15 @@ from tests.support.modbus_devices import ModbusBus, Unit
 ZONE_SERVERS = 32
 REAL_AGENT = "127.1.1.1"
 """Left to a process of its own."""
+CREDENTIALS = {"ca_file": "ca.crt", "cert_file": "gateway.crt", "key_file": "gateway.key"}
 AILMENTS = "refuses", "hangs", "too slow", "slow"
 _DELAY_S = {"hangs": 60.0, "too slow": 3.0, "slow": 1.0}
 _SENSORS = "supply", "return", "power", "inlet", "inlet 2", "dew point"
 _SERVER_KW = 7.2
 """Under a server's 8 kW at its worst, so every GPU has a lease, renewed at every step."""
 
-_requests = Counter()
+_counts = Counter()
+"""Requests by method, healthy agents by the epoch that they obey, and their leases that ran out."""
 
 
 def names_in(zone):
@@ -54,7 +57,7 @@ def site_table(zones, port, devices):
     site = {
         "name": "scale",
         "state_dir": "state",
-        "agents": {"ca_file": "ca.crt", "cert_file": "gateway.crt", "key_file": "gateway.key"},
+        "agents": dict(CREDENTIALS),
         "gpu_types": {"h100": GPU_TYPES["h100"]},
         "devices": devices,
         **{"zones": {}, "units": {}, "budgets": {}, "servers": []},
@@ -117,11 +120,15 @@ class _Agent:
 
     def __init__(self, name):
         self._terms = dict.fromkeys((f"GPU-{name:0>34}-{i}" for i in range(8)), Terms())
-        self._tenancy = Tenancy(name)
+        self._tenancy, self._is_well = Tenancy(name), not ailment_of(name)
         self._phase = random.uniform(0, 2 * math.pi)
 
     async def command(self, command):
-        self._tenancy = admit(self._tenancy, command.claim, time.monotonic())
+        last, claim, now_s = self._tenancy, command.claim, time.monotonic()
+        self._tenancy = admit(last, claim, now_s)
+        if self._is_well:
+            _counts["lapses"] += -math.inf < last.until_s < now_s
+            _counts[claim.epoch] += last.newest.get(claim.gateway, (-1,))[0] != claim.epoch
         self._terms |= dict.fromkeys(self._terms, Terms()) if command.release else command.gpus
         return await self.report()
 
@@ -149,7 +156,7 @@ async def _serve_agent(name, port, folder):
     agent, ailment = _Agent(name), ailment_of(name)
 
     async def handle(request):
-        _requests[request.method] += 1
+        _counts[request.method] += 1
         if ailment:
             await asyncio.sleep(_DELAY_S[ailment])
         return await answer(agent, Command, request)
@@ -164,12 +171,12 @@ async def serve_agents(zones, port, folder, ready):
     for name in (name for z in zones for name in names_in(z)):
         if name != REAL_AGENT and ailment_of(name) != "refuses":
             await _serve_agent(name, port, folder)
-    ready({})
+    ready({}, lambda: _counts)
     await asyncio.Future()
 
 
 async def serve_units(zones, ready):
-    devices, units = {}, []
+    devices, units, pairs = {}, [], []
     async with contextlib.AsyncExitStack() as stack:
         for z in zones:
             unit = Unit(holding={0: 180, 1: 1000, 2: 0}, discrete={0: 1})
@@ -182,8 +189,15 @@ async def serve_units(zones, ready):
             for key, server in zip(("modbus", "bacnet"), servers, strict=True):
                 devices[f"{key}-{z}"] = (await stack.enter_async_context(server)).device()
             units.append((unit, inputs, commands[0]))
-        ready(devices)
+            pairs.append((unit, servers[1]))
+        ready(devices, lambda: _heartbeats(pairs))
         await _breathe(units)
+
+
+def _heartbeats(pairs):
+    """What was last written to each unit's watchdog."""
+    counts = [n for m, b in pairs for n in (m.holding[2], b["analog-value,2"].presentValue)]
+    return Counter({f"beat {unit}": int(count) for unit, count in enumerate(counts)})
 
 
 async def _breathe(units):
@@ -197,14 +211,15 @@ async def _breathe(units):
 
 
 def host(serve, arguments, pipe):
-    """Sends its devices' tables when ready, and then its count of requests whenever asked."""
+    """Sends its devices' tables when ready, and then its counts whenever asked."""
 
-    def ready(devices):
+    def ready(devices, counts):
         gc.freeze()
         pipe.send(devices)
-        asyncio.get_running_loop().add_reader(pipe, lambda: pipe.recv() and pipe.send(_requests))
+        asyncio.get_running_loop().add_reader(pipe, lambda: pipe.recv() and pipe.send(counts()))
 
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory(), processors=[lambda *_: ""])
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
+    asyncio.sslproto.SSLProtocol.max_size = 17 * 1024  # Or 256 KiB for each of its connections.
     random.seed(arguments[0].start)
     asyncio.run(serve(*arguments, ready))
