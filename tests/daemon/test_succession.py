@@ -2,7 +2,7 @@ import numpy as np
 
 from coldaisle.config.layout import Layout
 from coldaisle.config.load import load_site
-from coldaisle.daemon.succession import inherit
+from coldaisle.daemon.succession import inherit, inherit_readings
 from coldaisle.loop import Loop
 from coldaisle.models.snapshot import Snapshot
 from tests.support.site_files import EXAMPLES, edited
@@ -36,3 +36,12 @@ def test_a_lowered_budget_binds_at_once(tmp_path):
 def test_added_servers_start_a_loop_of_the_new_size(tmp_path):
     new, _ = succeed(tmp_path, {"servers.1.names": "gpu[17-33]"})
     assert np.shape(new.step(Snapshot.blank(new.layout, 2.0)).approved.cap_w) == (264,)
+
+
+def test_after_a_hold_only_what_was_read_is_kept():
+    old = Loop(Layout(load_site(EXAMPLES / "air-hall.toml")))
+    old.step(Snapshot.blank(old.layout, 0.0))
+    new = Loop(old.layout)
+    inherit_readings(new, old)
+    assert new.state.estimator is old.state.estimator
+    assert new.step(Snapshot.blank(new.layout, 2.0)).approved.sequence == 0

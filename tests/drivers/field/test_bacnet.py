@@ -73,6 +73,14 @@ async def test_a_router_that_drops_long_replies(buses):
         assert await raws(buses, device, *(f"AI{i}" for i in range(6))) == [20] * 6
 
 
+async def test_one_lost_reply_does_not_shrink_the_batch(buses):
+    async with Controller([sensor(i, 20.0) for i in range(6)]) as bms, UdpProxy(bms.port) as proxy:
+        proxy.replies = lambda data: data if len(proxy.sent) > 1 else None
+        device = bms.device(address=f"127.0.0.1:{proxy.port}", timeout_s=1)
+        assert await raws(buses, device, *(f"AI{i}" for i in range(6))) == [20] * 6
+        assert bms.batches == [12, 12]
+
+
 async def test_status_flags():
     objects = [
         sensor(0, 20.0, reliability="openLoop"),
