@@ -18,7 +18,7 @@ from coldaisle.models.snapshot import Snapshot
 from coldaisle.models.zone_air import ZoneAir, running_room, supply_floor_c
 
 # Under the aim, for sensor rounding and the swing between two plans. More on return air.
-_INLET_SPARE_K, _RETURN_SPARE_K = 0.3, 0.7
+_INLET_SPARE_K, _RETURN_SPARE_K = 0.3, 0.9
 _TRIP_SPARE_K = 1.5
 # One sick GPU is slowed by the allocator; it is not worth cooling a whole zone for.
 _HOT_SHARE = 0.02

@@ -28,6 +28,9 @@ _PEAK_TAU_S, _FADING_TAU_S = 1800.0, 3600.0
 _SATURATED_K = 1.5
 # Air this far above its usual place is the first sign of that.
 _SLIPPING_K = 0.5
+# The hottest inlet this far over its usual rise shows that the servers draw all the air supplied,
+# as behind clogged filters. They are then believed to draw up to so many times the modelled air.
+_STARVED_K, _MOST_DRAWN = 0.4, 1.25
 # What is allowed for recirculation where no inlet is measured.
 _UNMEASURED_RISE_K = 5.0
 # A zone's heat still counts as measured with this much of it put down to unread GPUs.
@@ -49,7 +52,7 @@ class ZoneAir:
     measured_heat_w: Floats
     """Not smoothed, and NaN rather than a stand-in."""
     peak_heat_w: Floats
-    """A fading maximum: what airflow must be ready for."""
+    """A fading maximum: what airflow must be ready for. It is more where the air was short."""
     low_heat_w: Floats
     drawn_flow: Floats
     """The fan speed that covers what the servers draw. Not smoothed, and NaN if not measured."""
@@ -188,6 +191,9 @@ class ZoneAirTracker:
         ):
             supply_c = fill(supply_c, stand_in_c)
         starved_k = room.starved_rise_k(heat_w, fan)
+        starved = inlet_c - supply_c - was.rise_k > _STARVED_K
+        drawn = room.drawn_flow(heat_w)
+        understated = np.clip(starved * fan / np.where(drawn > 0, drawn, np.inf), 1, _MOST_DRAWN)
         # The hottest inlet's sensor may be lost or stuck, so relief is believed only slowly.
         # That would ratchet on noise, so the readings are smoothed first.
         smooth_supply_c = smooth(was.supply_c, supply_c, quick)
@@ -198,7 +204,7 @@ class ZoneAirTracker:
         inlet_c = fill(inlet_c, supply_c + rise_k + starved_k)
         outside_c = snapshot.sensors.value[self._layout.sensors_with(Role.OUTSIDE)[0]]
         outside_c = np.full(self._zones, outside_c[0] if len(outside_c) else RATED_OUTSIDE_C)
-        peak_heat_w = np.maximum(heat_w, smooth(was.peak_heat_w, heat_w, peaking))
+        peak_heat_w = np.maximum(understated * heat_w, smooth(was.peak_heat_w, heat_w, peaking))
         offset_k = smooth(was.offset_k, governed_c - expected_c, quick)
         keep = np.where(offset_k < was.usual_offset_k, slow, fading)
         self.state = ZoneAir(
@@ -210,7 +216,7 @@ class ZoneAirTracker:
             measured_heat_w=measured_heat_w,
             peak_heat_w=peak_heat_w,
             low_heat_w=np.minimum(heat_w, smooth(was.low_heat_w, heat_w, fading)),
-            drawn_flow=room.drawn_flow(measured_heat_w),
+            drawn_flow=np.maximum(room.drawn_flow(measured_heat_w), understated * drawn * starved),
             ample_flow=AIR_SPARE * room.drawn_flow(peak_heat_w),
             supply_c=smooth_supply_c,
             inlet_c=smooth(was.inlet_c, inlet_c, quick),

@@ -56,3 +56,12 @@ def test_groups_of_any_size_and_order_are_summed_and_ranked():
     values = np.where(rows[1] < 0.2, np.nan, rows[0])
     ranked = [np.sort(values[own])[own.sum() // 4] for own in members]
     assert values[groups.nearly_lowest(values, 0.25)].tolist() == ranked
+
+
+def test_inlets_that_show_a_shortage_of_air_raise_the_fans_but_only_so_far():
+    rig = settled()
+    before = rig.settings("fan")[0]
+    rig.hall.machinery.room.units["filter"] = 0.75
+    rig.run(600)
+    assert before < rig.settings("fan")[0] < 100
+    assert rig.hall.machinery.servers["inlet_c"].max() < 27
