@@ -1,6 +1,7 @@
 """The planner beside do-mpc on the same hall, and the planner alone on larger ones.
 
-python -m benchmarks.planner [--gpus 1024] [--plans 8] [--scenario day] [--times 1 10 100]
+python -m benchmarks.planner [--gpus 1024] [--plans 8]
+    [--scenario day] [--seed 0] [--times 1 10 100]
 
 The requests come from the simulated hall in closed loop, a minute apart. do-mpc gets the same
 equations with a clock for every GPU, as one problem. Times are CPU time on one core.
@@ -31,13 +32,13 @@ SETTLE_S = 300.0
 HEAT_UNIT_W = 1e4
 
 
-def situations(layout, scenario, count):
+def situations(layout, scenario, seed, count):
     """What the controller knew each time that it asked for a plan."""
     from coldaisle.controller import policy
     from coldaisle.drivers.sim.hall import Hall
     from coldaisle.offline import OfflineLoop
 
-    hall, loop, requests, known = Hall(layout, scenario, 0, 1.0), OfflineLoop(layout), [], []
+    hall, loop, requests, known = Hall(layout, scenario, seed, 1.0), OfflineLoop(layout), [], []
     each_gpu = Groups.of(layout, np.arange(layout.gpu_count))
     with patch.object(policy, "plan_request", wraps=policy.plan_request) as spy:
         while len(requests) < count:
@@ -223,11 +224,12 @@ def main():
     parser.add_argument("--gpus", type=int, default=1024, help="a multiple of 256")
     parser.add_argument("--plans", type=int, default=8)
     parser.add_argument("--scenario", default="day")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--times", type=int, nargs="*", default=[1, 10, 100])
     parser.add_argument("--alone", action="store_true", help="leave out do-mpc")
     flags = parser.parse_args()
     layout = Layout(reference_site(flags.gpus, flags.scenario))
-    requests, detailed = situations(layout, flags.scenario, flags.plans)
+    requests, detailed = situations(layout, flags.scenario, flags.seed, flags.plans)
     if not flags.alone:
         compare(layout, requests, detailed)
     print("| GPUs | Build and first plan, s | Median plan, s | Slowest, s | Memory, MB |")

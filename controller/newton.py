@@ -7,7 +7,8 @@ point is infeasible, so the interior-point method becomes plain descent on one s
 
 where a gap is a choice's distance from a bound, and s (over) and t (room) have a closed form. Each
 Newton step is one Riccati sweep over the plan's steps. Its curvature uses estimates of the duals,
-as any primal-dual method does, and that lets it start from the last solution.
+as any primal-dual method does, and that lets it start from the last solution, with each choice
+moved as far as its anchor has.
 """
 
 from typing import Any
@@ -25,7 +26,7 @@ _MUS = np.array([1e-1, 1e-2, 1e-3, 1e-4, 1e-5])
 _NEAR, _LETTING_GO = 10.0, 0.7
 # Where little has changed, one of the first few steps from the last solution promises less than
 # this. That will do, since the next plan goes on from there.
-_SETTLED, _FEW = 1e-2, 2
+_SETTLED, _FEW = 5e-2, 2
 _MAX_ITERATIONS, _MAX_HALVINGS = 100, 20
 _LEAST_GAIN, _ROUNDING = 1e-4, 1e-10
 # No step takes a gap, a slack or a dual below this share of what it was.
@@ -66,7 +67,8 @@ class Newton:
         self, given: Floats, guess: Floats, anchor: Floats, low: Floats, high: Floats
     ) -> tuple[Floats, Floats, Bools]:
         """The choices, each limit's dual as a share of its price, and which cases were solved."""
-        offset, duals, was_solved = self._last or (guess, 0.0, np.zeros(len(given), bool))
+        nothing = guess, np.zeros((1, 1, 1)), np.zeros(len(given), bool)
+        offset, duals, was_solved = self._last or nothing
         warm, span = was_solved[:, None, None], np.maximum(high - low, _LEAST_SPAN)
         inside = span * np.where(warm, _WARM_INSIDE, _COLD_INSIDE)
         choices = np.clip(np.where(warm, anchor + offset, guess), low + inside, low + span - inside)

@@ -55,10 +55,23 @@ def test_newton_and_ipopt_find_the_same_plan(scenario, monkeypatch):
     monkeypatch.setattr(newton, "_MAX_ITERATIONS", 0)
     for plan, other in zip(ours, map(Planner(rig.layout).solve, requests), strict=True):
         assert plan.setpoint_c[:, :2] == pytest.approx(other.setpoint_c[:, :2], abs=0.05)
-        assert plan.setpoint_c == pytest.approx(other.setpoint_c, abs=0.5)
+        # The problem is not convex: a strained plan may start to warm again a step sooner or later.
+        assert (abs(plan.setpoint_c - other.setpoint_c) > 0.5).sum(axis=1).max() <= 1
         assert plan.fan == pytest.approx(other.fan, abs=0.005)
         assert plan.clock == pytest.approx(other.clock, abs=0.005)
         assert (plan.unhurried == other.unhurried).all()
+
+
+def test_a_plan_that_starts_from_the_last_is_that_of_a_fresh_start():
+    rig = started("day")
+    planner, request = Planner(rig.layout), rig.request
+    planner.solve(request)
+    zones = {"rise_k": request.zones.rise_k + 0.3, "peak_heat_w": 1.03 * request.zones.peak_heat_w}
+    later = altered(request, zones=zones, groups={"needed_clock": 0.7})
+    plan, fresh = planner.solve(later), Planner(rig.layout).solve(later)
+    assert plan.setpoint_c == pytest.approx(fresh.setpoint_c, abs=0.1)
+    assert plan.fan == pytest.approx(fresh.fan, abs=0.005)
+    assert plan.clock == pytest.approx(fresh.clock, abs=0.001)
 
 
 @pytest.mark.parametrize(("scenario", "zones"), [("day", 1), ("return-air", 2), ("liquid", 2)])
