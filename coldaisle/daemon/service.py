@@ -16,8 +16,8 @@ from coldaisle.daemon.election import Candidacy
 from coldaisle.daemon.extensions import EXTENSIONS
 from coldaisle.daemon.gateway import Gateway
 from coldaisle.daemon.hand_back import not_handed_back
-from coldaisle.daemon.heap import settle_heap
 from coldaisle.daemon.replica import detach
+from coldaisle.daemon.runtime import tune_runtime
 from coldaisle.daemon.standby import Standby
 from coldaisle.daemon.state import State
 from coldaisle.drivers.agents.lines import Lines
@@ -37,7 +37,7 @@ async def run_gateway(
     step_test: bool = False,
     extensions: tuple[Extension, ...] = EXTENSIONS,
 ) -> None:
-    settle_heap()
+    tune_runtime()
     site, clock = load_site(path), steady_clock()
     with State(site.state_dir) as state, closing(Lines()) as lines:
         board = Board(site, clock, active)
