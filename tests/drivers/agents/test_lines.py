@@ -15,8 +15,8 @@ from coldaisle.drivers.agents.lines import Lines, Withheld
 from coldaisle.drivers.agents.protocol import MAX_REPORT_BYTES, Report
 from coldaisle.drivers.agents.readiness import keep_connected
 from coldaisle.drivers.agents.tls import tls_context
-from tests.support.etcd import SMALLEST_SITE
 from tests.support.agents import command_for, until
+from tests.support.etcd import SMALLEST_SITE
 
 REPORT = Report(1, "session", 1.0, True, "", -1, -1, False, 0.0, "", [], [])
 BODY = msgspec.json.encode(REPORT)
