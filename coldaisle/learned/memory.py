@@ -9,13 +9,13 @@ from pathlib import Path
 import structlog
 
 from coldaisle.config.errors import InputError
-from coldaisle.learned.model import Model, gpu_entries, model_text, read_model
+from coldaisle.learned.model import Model, model_text, model_text_with, read_model
 from coldaisle.learned.use import report_strangers, seed
 from coldaisle.loop import Loop
 from coldaisle.models.learned import LearnedPaths
 from coldaisle.models.learning.adapter import Adapter
 from coldaisle.models.learning.parameters import Learned
-from coldaisle.whole_file import write_whole
+from coldaisle.whole_file import whole_file
 
 SAVE_PERIOD_S = 300.0
 _FILE = "learned.json"
@@ -47,11 +47,13 @@ class Memory:
             self._in_the_way |= bool(saved.gpus or saved.learned)
             gpus = saved.gpus | model.gpus
             saved = Model(started_from=digest, gpus=gpus, learned=model.learned)
-        self._known = saved
+        self._known, self._paths = saved, saved.paths()
 
     def start(self, loop: Loop) -> None:
         report_strangers(loop, self._given)
         seed(loop, self._known)
+        # As arrays, they take a tenth of the memory.
+        self._known = self._known.model_copy(update={"gpus": {}})
 
     def carry(self, old: Loop, new: Loop) -> None:
         """Across a reload, by UUID and by name."""
@@ -73,20 +75,17 @@ class Memory:
             paths = loop.estimator.learned()
         except ValueError as error:  # A filter has lost its numbers, which must not stop control.
             _log.error("learned_paths_unusable", cause=str(error))
-            paths = self._known.paths()
+            paths = self._paths
         return Lessons(paths, {k: v for k, v in figures.items() if v})
 
     def save(self, lessons: Lessons) -> None:
         """Blocks on the disk, so call it from a thread."""
         with self._saving:
             try:
-                model = Model(
-                    started_from=self._known.started_from,
-                    gpus=gpu_entries(lessons.paths),
-                    learned=lessons.figures,
-                )
-                self._set_aside()
-                write_whole(self._path, model_text(model).encode(), durable=True)
+                model = Model(started_from=self._known.started_from, learned=lessons.figures)
+                with whole_file(self._path, durable=True) as file:
+                    file.writelines(map(str.encode, model_text_with(model, lessons.paths)))
+                    self._set_aside()
             except (OSError, ValueError) as error:
                 if not self._failing:
                     _log.error("learned_not_saved", path=str(self._path), cause=str(error)[:300])

@@ -1,7 +1,7 @@
 """The model file: what `calibrate` fitted, or what a gateway has learned."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -31,6 +31,7 @@ _PATH = (
 )
 _PAIRS = np.triu_indices(len(_PATH), 1)
 _ROUNDING = 1e-3
+_GPUS_AT_ONCE = 256
 
 Figure = tuple[Annotated[float, Field(ge=-100, le=100)], Annotated[float, Field(gt=0, le=100)]]
 """A mean and its standard deviation."""
@@ -154,18 +155,35 @@ def read_model(path: Path) -> Model:
 
 def model_text(model: Model) -> str:
     """JSON with a line for each type, pool, zone, GPU and instance."""
-    document: dict[str, Any] = {"format": FORMAT, "version": VERSION}
-    document |= {key: value for key, value in model if value}
-    return "".join(_lines(document, 0)) + "\n"
+    return "".join(_text(dict(model)))
 
 
-def _lines(value: Any, depth: int) -> Iterator[str]:
-    if isinstance(value, Section):
-        yield json.dumps(value.model_dump(exclude_unset=True))
-    elif isinstance(value, dict) and any(isinstance(v, dict | Section) for v in value.values()):
-        for i, (key, inner) in enumerate(value.items()):
-            yield f"{',' if i else '{'}\n{'  ' * (depth + 1)}{json.dumps(key)}: "
-            yield from _lines(inner, depth + 1)
-        yield f"\n{'  ' * depth}}}"
-    else:
-        yield json.dumps(value)
+def model_text_with(model: Model, paths: LearnedPaths) -> Iterator[str]:
+    """The same in pieces, with these GPUs: 10,000 at once would take 40 MB. Raises ValueError."""
+
+    def entries() -> Iterator[tuple[str, GpuPath]]:
+        every = np.arange(len(paths.uuid))
+        for some in np.split(every, every[_GPUS_AT_ONCE::_GPUS_AT_ONCE]):
+            yield from Model(gpus=gpu_entries(paths.take(some))).gpus.items()
+
+    return _text(dict(model) | {"gpus": entries()})
+
+
+def _text(fields: dict[str, Any]) -> Iterator[str]:
+    yield from _table(((key, value) for key, value in fields.items() if value), 0)
+    yield "\n"
+
+
+def _table(items: Iterable[tuple[str, Any]], depth: int) -> Iterator[str]:
+    yield "{"
+    for i, (key, value) in enumerate(items):
+        yield f"{',' if i else ''}\n{'  ' * (depth + 1)}{json.dumps(key)}: "
+        if isinstance(value, Section):
+            yield json.dumps(value.model_dump(exclude_unset=True))
+        elif isinstance(value, Iterator):
+            yield from _table(value, depth + 1)
+        elif isinstance(value, dict) and any(isinstance(v, dict | Section) for v in value.values()):
+            yield from _table(value.items(), depth + 1)
+        else:
+            yield json.dumps(value)
+    yield f"\n{'  ' * depth}}}"
