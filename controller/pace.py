@@ -11,7 +11,7 @@ from coldaisle.models.latency import Engine, Mix, Objective, Pacing
 
 _START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 10.5, 4.5, 90.0
 # Coarse histograms and chance both blur the count, so part of the budget is left unspent.
-_BUDGET_USED = 0.96
+_BUDGET_USED = 0.98
 # A pool that its budget holds to such clocks will be overrun by the worst bursts, so it spends only
 # this much of the rest of the time's allowance, and saves the remainder for them.
 _RATIONED_CLOCKS, _RATIONED_USE = (0.7, 0.9), (0.25, 1.0)
