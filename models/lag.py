@@ -35,7 +35,8 @@ class Lag:
 
     def update(self, time_s: float, serving: ServingReadings) -> Floats:
         """Seconds a token over the usual; negative if ahead. 0 without a new reading."""
-        state, read_s = self.state, time_s - serving.age_s
+        state = self.state
+        read_s = np.where(np.isinf(serving.age_s), np.nan, time_s - serving.age_s)
         span_s, tokens = read_s - state.read_s, serving.output_tokens - state.tokens
         stream_s = (serving.running + state.running) / 2 * span_s
         # NaN fails each test, and a counter that fell belongs to a restarted engine.
