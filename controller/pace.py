@@ -9,7 +9,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.models.demand import Served
 from coldaisle.models.latency import Engine, Mix, Objective, Pacing
 
-_START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 10.5, 4.5, 90.0
+_START_CAUTION, _MIN_CAUTION, _MAX_CAUTION = 10.0, 4.5, 90.0
 # Coarse histograms and chance both blur the count, so part of the budget is left unspent.
 _BUDGET_USED = 0.98
 # A pool that its budget holds to such clocks will be overrun by the worst bursts, so it spends only

@@ -27,7 +27,7 @@ from coldaisle.models.zone_air import ZoneAir, ZoneAirTracker, hottest_inlet_c
 
 _URGENT_PERIOD_S = 4.0
 # An instance that asks for this much of its top clock should have company.
-_HURRIED_CLOCK = 0.85
+_HURRIED_CLOCK = 0.8
 # More than one step's usual move, which the read-back trails.
 _HELD_CLOCK = 0.2
 

@@ -31,7 +31,7 @@ from coldaisle.models.snapshot import Snapshot
 _READY_FOR_S = np.array([0.0, 300.0])
 _CLEAR_BACKLOG_S = 15.0
 # Instances wake at once and rest slowly, so they mostly run this far under the clock planned for.
-_USUAL_SLACK = 0.07
+_USUAL_SLACK = 0.03
 # A drain is all decode, which is as fast at this clock as at the top.
 _DRAIN_CLOCK = 0.65
 
