@@ -10,6 +10,7 @@ from coldaisle.config.wiring import Role
 from coldaisle.controller.groups import Groups
 from coldaisle.controller.plan import STARTS_S, Plan, Range
 from coldaisle.controller.trial import Trial, Trials
+from coldaisle.models.commands import Event
 from coldaisle.models.learning.cooling import CoolingLearner
 from coldaisle.models.snapshot import Holder, Snapshot
 from coldaisle.models.throttle import ThermalEstimate
@@ -36,6 +37,8 @@ _LEAD_K, _FAR_BEHIND_K = 1.5, 3.5
 # With inlets this share of the way from the aim to the trip, anything is worth asking.
 _HURRY_SHARE = 2 / 3
 _FALLBACK = "no recent plan, so the safe value"
+_BEHIND = "its units are well behind their setpoint: they are at their limit, or one is faulty"
+_CAUGHT_UP = "its units hold their setpoint again"
 _FLOW_REASONS = (
     "the least air that covers the servers' draw and keeps the inlets",
     "the least flow that keeps the hottest GPUs under their throttle point",
@@ -49,6 +52,16 @@ class CoolingState:
     """When each actuator was last seen to change."""
     started_s: float
     trial: Trial
+
+
+def shortages(layout: Layout, was: ZoneAir, now: ZoneAir) -> tuple[Event, ...]:
+    """Units that drift behind start no test in the interlock, so somebody must be told."""
+    return tuple(
+        Event("warning", "cooling_behind", f"zones.{layout.zones[z]}", _BEHIND)
+        if now.behind[z]
+        else Event("info", "cooling_behind_ended", f"zones.{layout.zones[z]}", _CAUGHT_UP)
+        for z in np.flatnonzero(was.behind != now.behind)
+    )
 
 
 class CoolingMoves:
@@ -214,7 +227,7 @@ class CoolingMoves:
     def _useful_c(self, air: ZoneAir) -> Floats:
         """For each actuator: the lowest setpoint worth asking, where its units cannot keep up."""
         aim_c, trip_c = self._layout.zone_aim_c, self._layout.zone_trip_c
-        early = air.slipping & (air.offset_k < _FAR_BEHIND_K)
+        early = air.all_slipping & (air.offset_k < _FAR_BEHIND_K)
         early &= air.inlet_c < aim_c + _HURRY_SHARE * (trip_c - aim_c)
         supply_c = air.expected_c + np.fmax(air.offset_k, air.latest_offset_k)
         return np.where(

@@ -8,7 +8,7 @@ from coldaisle.config.arrays import Bools, Floats, fill, group_mean, missing, sp
 from coldaisle.config.layout import Layout
 from coldaisle.controller.allocator import WORKING_DRAW, Allocation, Allocator, Allowance, Wish
 from coldaisle.controller.chores import Chore, Chores, ChoresState
-from coldaisle.controller.cooling import PLANS_MISSED, CoolingMoves, CoolingState
+from coldaisle.controller.cooling import PLANS_MISSED, CoolingMoves, CoolingState, shortages
 from coldaisle.controller.groups import Groups
 from coldaisle.controller.headroom import Supply, headroom
 from coldaisle.controller.jobs import Jobs, JobsState
@@ -274,8 +274,10 @@ class Controller:
         served = None
         if layout.instances:
             served = self._serving.review(span_s, snapshot, beliefs, self._agenda.rationed_clock)
+        was = self._air.state
         air = self._air.update(snapshot, beliefs.room) if layout.zones else None
-        return self.adapter.review(span_s, snapshot, thermal, served, air)
+        events = shortages(layout, was, self._air.state)
+        return events + self.adapter.review(span_s, snapshot, thermal, served, air)
 
     def _request(self, snapshot: Snapshot, thermal: ThermalEstimate, bounds: Bounds) -> PlanRequest:
         needed_clock, draw_ratio = self._serving.ahead(snapshot, self.adapter.beliefs)

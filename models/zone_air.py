@@ -11,6 +11,7 @@ from coldaisle.config.arrays import (
     fill,
     group_max,
     group_mean,
+    group_min,
     group_sum,
     missing,
     smooth,
@@ -69,6 +70,8 @@ class ZoneAir:
     """That air, over `expected_c`."""
     latest_offset_k: Floats
     """The same, not smoothed."""
+    least_offset_k: Floats
+    """The same, for the running unit with the coldest supply."""
     usual_offset_k: Floats
     """What a sensor's error or a unit's droop accounts for."""
     drop_k: Floats
@@ -77,6 +80,8 @@ class ZoneAir:
     outside_c: Floats
     supply_lost: Bools
     """It has supply sensors but none is trusted, so `supply_c` rests on a stand-in."""
+    behind: Bools
+    """It has been saturated, and has not yet caught up."""
 
     @property
     def saturated(self) -> Bools:
@@ -86,6 +91,11 @@ class ZoneAir:
     def slipping(self) -> Bools:
         """The units have lately begun to fall behind their setpoint."""
         return np.fmax(self.offset_k, self.latest_offset_k) - self.usual_offset_k > _SLIPPING_K
+
+    @property
+    def all_slipping(self) -> Bools:
+        """Not just one weak unit, which its peers could make up for."""
+        return self.slipping & ~(self.least_offset_k < self.latest_offset_k / 2)
 
     @property
     def short(self) -> Bools:
@@ -155,7 +165,8 @@ class ZoneAirTracker:
             .T
             for lever in ("setpoint", "fan")
         }
-        blanks: list[Any] = [*(missing(self._zones) for _ in range(19)), self._has_supply]
+        blanks: list[Any] = [*(missing(self._zones) for _ in range(20)), self._has_supply]
+        blanks.append(np.zeros(self._zones, bool))
         self.state = ZoneAir(np.nan, *blanks)
 
     def update(self, snapshot: Snapshot, room: Room) -> ZoneAir:
@@ -172,8 +183,12 @@ class ZoneAirTracker:
         room = running_room(room, running_share)
         setpoint_c = self._setting(snapshot, "setpoint")
         fan = np.clip(fill(self._setting(snapshot, "fan") / 100, 1.0), 0.05, 1)
-        supply_c = self._unit_mean(snapshot, Role.SUPPLY, running)
-        return_c = self._unit_mean(snapshot, Role.RETURN, running)
+        supplies_c, returns_c = (
+            np.where(running, self._by_unit(snapshot, role), np.nan)
+            for role in (Role.SUPPLY, Role.RETURN)
+        )
+        zone_of = self._layout.unit_zone, self._zones
+        supply_c, return_c = group_mean(supplies_c, *zone_of), group_mean(returns_c, *zone_of)
         inlet_c = hottest_inlet_c(self._layout, snapshot)
         air_heat_w = np.maximum(return_c - supply_c, 0) * AIR_J_PER_M3_K * room.airflow_m3_s * fan
         heat_w, measured_heat_w = self._heat_w(snapshot, air_heat_w, room)
@@ -224,11 +239,13 @@ class ZoneAirTracker:
             expected_c=expected_c,
             offset_k=offset_k,
             latest_offset_k=governed_c - expected_c,
+            least_offset_k=group_min(supplies_c, *zone_of) - expected_c,
             usual_offset_k=np.maximum(smooth(was.usual_offset_k, offset_k, keep), 0),
             drop_k=drop_k,
             slow_supply_c=smooth(was.slow_supply_c, supply_c, slow),
             outside_c=smooth(was.outside_c, outside_c, slow),
             supply_lost=supply_lost,
+            behind=offset_k > np.where(was.behind, _SLIPPING_K, _SATURATED_K),
         )
         return self.state
 
@@ -258,10 +275,6 @@ class ZoneAirTracker:
         values = missing(len(self._unit_w))
         values[unit] = snapshot.sensors.value[index]
         return values
-
-    def _unit_mean(self, snapshot: Snapshot, role: Role, running: Bools) -> Floats:
-        values = np.where(running, self._by_unit(snapshot, role), np.nan)
-        return group_mean(values, self._layout.unit_zone, self._zones)
 
     def _unit_total(self, values: Floats) -> Floats:
         # The small addend makes a zone with no units count as fully running.

@@ -46,6 +46,27 @@ def test_units_that_fall_a_little_behind_are_not_driven_into_a_trip():
     assert max(rig.settings("fan")) < 100
 
 
+def test_one_weak_unit_is_made_up_for_by_its_peer():
+    rig = settled()
+    units, before = rig.hall.machinery.room.units, rig.settings("setpoint")[0]
+    units["supply_floor_c"][0] = units["supply_c"][0] + 5
+    rig.run(1200)
+    assert rig.settings("setpoint")[1] < before - 2
+    assert rig.hall.machinery.servers["inlet_c"].max() < 27
+
+
+def test_units_that_all_drift_behind_are_reported_once_and_so_is_their_recovery():
+    rig = settled()
+    units = rig.hall.machinery.room.units
+    usual_c = units["supply_floor_c"].copy()
+    units["supply_floor_c"][:2] = units["supply_c"][:2] + 3
+    rig.run(900)
+    units["supply_floor_c"] = usual_c
+    rig.run(900)
+    said = [(e.kind, e.subject) for e in rig.events if e.kind.startswith("cooling_")]
+    assert said == [("cooling_behind", "zones.zone-1"), ("cooling_behind_ended", "zones.zone-1")]
+
+
 def test_groups_of_any_size_and_order_are_summed_and_ranked():
     layout, rng = Layout(reference_site(64)), np.random.default_rng(0)
     of_gpu = rng.permutation(np.repeat([0, 1, 2], [10, 10, 44]))
