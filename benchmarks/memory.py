@@ -1,6 +1,6 @@
 """Whether memory stays flat over 30 simulated days of closed-loop control. Linux only.
 
-Usage: python benchmarks/memory.py [--gpus 16] [--days 30] [--every-s 300]
+Usage: python -m benchmarks.memory [--gpus 16] [--days 30] [--every-s 300]
 
 The process holds the loop, the planner and the simulated hall, so growth in any of them shows.
 Steps are far apart to keep the run short, and each one does all of the slow work.
@@ -12,11 +12,15 @@ import os
 import sys
 from pathlib import Path
 
+from benchmarks.verdict import end
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.journal.codec import flatten, size_bytes
 from coldaisle.offline import OfflineLoop
+
+# Over the last two thirds of the run, once buffers have filled.
+MOST_GROWTH = 1.01
 
 
 def resident_mb():
@@ -35,17 +39,21 @@ def main():
     layout = Layout(site.model_copy(update={"control": control}))
     hall, offline = Hall(layout, "day", 0, 24 * args.days), OfflineLoop(layout)
     print("day  resident MB  Python's blocks  loop's state kB  requests served")
+    sizes = []
     for day in range(1, args.days + 1):
         while hall.time_s < day * 86_400:
             hall.apply(offline.step(hall.read()).approved)
             hall.advance(args.every_s)
         gc.collect()
         state_kb = size_bytes(flatten(offline.loop.state)) / 1e3
+        sizes.append((resident_mb(), sys.getallocatedblocks(), state_kb))
         print(
             f"{day:3} {resident_mb():12.1f} {sys.getallocatedblocks():16,} {state_kb:16.1f}",
             f"{hall.totals().requests:16,}",
             flush=True,
         )
+    ends = zip(("resident", "blocks", "state"), sizes[len(sizes) // 3], sizes[-1], strict=True)
+    end({name: last <= MOST_GROWTH * first for name, first, last in ends})
 
 
 if __name__ == "__main__":

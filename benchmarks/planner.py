@@ -19,6 +19,7 @@ from unittest.mock import patch
 import casadi as ca
 import numpy as np
 
+from benchmarks.verdict import end, scaling
 from coldaisle.config.layout import Layout
 from coldaisle.controller.groups import Groups
 from coldaisle.controller.ipopt import IPOPT_OPTIONS
@@ -30,6 +31,9 @@ from coldaisle.controller.stage import Stage
 
 SETTLE_S = 300.0
 HEAT_UNIT_W = 1e4
+
+LEAST_SPEED_UP, MOST_EXCESS = 100, 0.01
+MOST_PLAN_S = {10_240: 0.5, 102_400: 5.0}
 
 
 def situations(layout, scenario, seed, count):
@@ -186,10 +190,13 @@ def compare(layout, requests, detailed):
             f"| {ours:.3f} | {theirs:.3f} | {excess[-1]:+.2%} |",
             flush=True,
         )
+    met = {"the cost": max(excess) <= MOST_EXCESS}
     for name, middle in ("medians", np.median), ("means", np.mean):
         ours_s, theirs_s = middle(times_s[1:], axis=0)
         print(f"After the first: {theirs_s / ours_s:,.0f} times faster by the {name}.")
+        met[f"the speed-up of the {name}"] = theirs_s / ours_s >= LEAST_SPEED_UP
     print(f"At worst {max(excess):+.2%} in cost.\n")
+    return met
 
 
 def repeated(value, times):
@@ -211,9 +218,7 @@ def alone(site, requests, times):
         times_s.append(solve_s)
     peak_kb = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
     first_s, later_s = spent_s + times_s[0], times_s[1:]
-    return (
-        f"{first_s:.2f} | {np.median(later_s):.3f} | {max(later_s):.3f} | {int(peak_kb) / 1e3:.0f}"
-    )
+    return first_s, np.median(later_s), max(later_s), int(peak_kb) / 1e3
 
 
 def main():
@@ -230,15 +235,19 @@ def main():
     flags = parser.parse_args()
     layout = Layout(reference_site(flags.gpus, flags.scenario))
     requests, detailed = situations(layout, flags.scenario, flags.seed, flags.plans)
-    if not flags.alone:
-        compare(layout, requests, detailed)
+    met, medians_s = {} if flags.alone else compare(layout, requests, detailed), {}
     print("| GPUs | Build and first plan, s | Median plan, s | Slowest, s | Memory, MB |")
     print("|---" * 5 + "|")
     for times in flags.times:
         site = reference_site(flags.gpus * times, flags.scenario)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             row = pool.submit(alone, site, requests, times).result()
-        print(f"| {flags.gpus * times:,} | {row} |", flush=True)
+        gpus = flags.gpus * times
+        print("| {:,} | {:.2f} | {:.3f} | {:.3f} | {:.0f} |".format(gpus, *row), flush=True)
+        _, medians_s[gpus], slowest_s, _ = row
+        if gpus in MOST_PLAN_S:
+            met[f"a plan at {gpus:,} GPUs"] = slowest_s <= MOST_PLAN_S[gpus]
+    end(met | scaling(medians_s))
 
 
 if __name__ == "__main__":

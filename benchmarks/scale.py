@@ -13,7 +13,6 @@ import os
 import re
 import resource
 import socket
-import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -23,6 +22,7 @@ import numpy as np
 import tomli_w
 
 from benchmarks import scale_hall as hall
+from benchmarks.verdict import end
 from coldaisle.drivers.agents.certificates import make_certificates
 from coldaisle.journal.reader import read_steps
 from coldaisle.journal.store import journal_path
@@ -169,7 +169,8 @@ def measure(folder, zones, hosts, seconds, warm_up_s):
         f"Age of cooling units' readings in s: {spread(point_ages_s)}\n"
         f"Steps since the command that a healthy agent last confirmed: {spread(behind, digits=0)}\n"
         f"Each second: {asked['POST'] / seconds:.0f} commands and "
-        f"{asked['GET'] / seconds:.0f} polls; {lost_plans} plans lost\n"
+        f"{asked['GET'] / seconds:.0f} polls; {lost_plans} plans lost, "
+        f"{asked['lapses']} leases ran out\n"
         f"Gateway and planner: {cost(cores['gateway'], *gateway_mb)}; "
         f"{half_way_mb:.0f} MB half-way\n"
         f"One real agent and its worker: {cost(cores['agent'], *agent_mb)}\n"
@@ -178,6 +179,8 @@ def measure(folder, zones, hosts, seconds, warm_up_s):
     return {
         "the period": len(times_s) >= due - 1 and late_s.max() <= MOST_LATE_S,
         "fresh readings": max(gpu_ages_s.max(), point_ages_s.max()) <= 4 * PERIOD_S,
+        "every command": behind.max() <= 4 and not asked["lapses"],
+        "every plan": not lost_plans,
         "the gateway's memory": gateway_mb[1] <= GATEWAY_MB,
         "the agent's memory": agent_mb[1] <= AGENT_MB,
         "the agent's CPU": cores["agent"] <= AGENT_CORES,
@@ -195,9 +198,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         zones = max(given.agents // hall.ZONE_SERVERS, 1)
         met = measure(given.keep or Path(scratch), zones, given.hosts, given.seconds, given.warm_up)
-    missed = [name for name, is_met in met.items() if not is_met]
-    print(f"Missed: {', '.join(missed)}" if missed else "Every target is met")
-    sys.exit(bool(missed))
+    end(met)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The time of `Loop.step` in closed loop on the simulated hall, with serving, at several sizes.
 
-Usage: python benchmarks/step.py [--gpus 256 10240 102400] [--scenario day] [--steps 360]
+Usage: python -m benchmarks.step [--gpus 256 10240 102400] [--scenario day] [--steps 360]
 
 Every step after the warm-up counts, those that review, steer or ask for a plan included. The
 plant and the planner run between steps, in the same process, and are not in the step's time.
@@ -11,10 +11,13 @@ import time
 
 import numpy as np
 
+from benchmarks.verdict import end, scaling
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.offline import OfflineLoop
+
+MOST_P99_MS = {10_240: 20, 102_400: 200}
 
 
 def measure(gpus, scenario, warm_up_s, steps):
@@ -52,6 +55,7 @@ def main():
     args = parser.parse_args()
     print("            step, CPU ms        step, wall ms   between steps, mean CPU ms")
     print("   GPUs  median    mean     p99   median     p99    plant  planner")
+    p99_ms = {}
     for gpus in args.gpus:
         wall, cpu, plant, plan = measure(gpus, args.scenario, args.warm_up_s, args.steps)
         print(
@@ -60,6 +64,9 @@ def main():
             f"{plant.mean():8.2f} {plan.mean():8.2f}",
             flush=True,
         )
+        p99_ms[gpus] = np.percentile(wall, 99)
+    met = {f"p99 at {n:,} GPUs": p99_ms[n] <= ms for n, ms in MOST_P99_MS.items() if n in p99_ms}
+    end(met | scaling(p99_ms))
 
 
 if __name__ == "__main__":

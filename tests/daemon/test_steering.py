@@ -38,8 +38,8 @@ async def test_requests_move_off_a_hot_server_and_haproxy_is_left_as_found(tmp_p
         gateway = stack.enter_context(Gateway(bench.site_file, "--active"))
         async with Traffic(haproxy.url, clients=16) as traffic:
             await asyncio.to_thread(gateway.step, 6)
-            before = await traffic.next(150)
-            assert haproxy.weights == [100, 100] and before["a"] > 60
+            await until(lambda: haproxy.weights == [100, 100], within_s=60)
+            assert (await traffic.next(150))["a"] > 60
 
             for temp_c in range(62, 86):
                 servers[0][0].temp_c = servers[0][1].temp_c = temp_c
