@@ -57,8 +57,8 @@ def wanted_runs(flags):
     return [run for run in runs if run.case.name in cases and run.controller in controllers]
 
 
-def usable(store, keep_stale):
-    return {key: r for key, r in store.read().items() if keep_stale or not r["stale"]}
+def usable(results, keep_stale):
+    return {key: r for key, r in results.items() if keep_stale or not r["stale"]}
 
 
 def pin_code(controllers):
@@ -86,7 +86,7 @@ def attempt(store, run):
 
 def run_missing(store, flags):
     """Returns whether every run is now there."""
-    have, runs = usable(store, flags.keep_stale), wanted_runs(flags)
+    have, runs = usable(store.read(), flags.keep_stale), wanted_runs(flags)
     todo = [run for run in runs if have.get(run.key, {}).get("inputs") != inputs_of(run.case)]
     say(f"{len(runs) - len(todo)} of {len(runs)} runs are already in {store.folder}")
     complete, controllers = True, {run.controller for run in runs}
@@ -108,8 +108,10 @@ def run_missing(store, flags):
 
 
 def report(store, flags):
-    board = Board(usable(store, flags.keep_stale))
-    if stale := len(store.read()) - len(board.results):
+    # Read once: a run in another process may be adding results.
+    stored = store.read()
+    board = Board(usable(stored, flags.keep_stale))
+    if stale := len(stored) - len(board.results):
         say(f"{stale} results of earlier code are left out. --keep-stale would use them.")
     print("\n\n".join(filter(None, (section(board) for section in SECTIONS))) or "No results yet.")
     full_size = (flags.gpus, flags.hours) == (FULL_GPUS, None)
