@@ -64,6 +64,8 @@ class Pool(Section):
     """A request's mean time per output token."""
     violation_budget: Annotated[float, Field(gt=0, le=0.5)] = 0.005
     """The share of requests that may miss the objective."""
+    violation_window_s: Annotated[float, Field(ge=600, le=604_800)] = 3600.0
+    """The rolling window over which that share is kept, from 600 to a week."""
     phase: Literal["both", "prefill", "decode"] = "both"
     """Where serving is disaggregated, the half that this pool does."""
     pods: Pods | None = None

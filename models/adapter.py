@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.base.arrays import Bools
+from coldaisle.base.arrays import Bools, Floats
 from coldaisle.config.layout import Layout
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.commands import Event
@@ -70,15 +70,20 @@ class Adapter:
         return self._serving.wrong
 
     @property
+    def trial_clock(self) -> Floats:
+        """For each instance: a faster clock to try for now, or 0."""
+        return self._serving.trial_clock
+
+    @property
     def wrong(self) -> bool:
         return self._trust.wrong
 
     def refresh(self) -> None:
         self.beliefs = replace(self._serving.apply(self._prior), room=self.cooling.room())
 
-    def watch(self, snapshot: Snapshot) -> None:
-        if self._learning and self._layout.instances:
-            self._serving.watch(snapshot)
+    def watch(self, snapshot: Snapshot, served: Served) -> None:
+        if self._learning:
+            self._serving.watch(snapshot, served)
 
     def review(
         self,
@@ -91,7 +96,7 @@ class Adapter:
         events = self._judge(span_s, thermal)
         if self._learning and served:
             was_wrong = self._serving.wrong
-            self._serving.review(span_s, served, np.ones_like(was_wrong))
+            self._serving.review(span_s, served, ~(snapshot.steering.variant > 0))
             changed = np.flatnonzero(was_wrong ^ self._serving.wrong).tolist()
             events += tuple(map(self._latency_event, changed))
         if self._learning and air:

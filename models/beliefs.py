@@ -1,15 +1,15 @@
 """The parameters of the controller's physics, in one place."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
-
-import numpy as np
 
 from coldaisle.base.arrays import Floats
 from coldaisle.config.layout import Layout
 from coldaisle.models.gpu.power import PowerCurve
 from coldaisle.models.room.physics import Room
 from coldaisle.models.serving.latency import Engine
+from coldaisle.models.serving.power import ServingPower
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,21 @@ class Beliefs:
     curve: PowerCurve
     """For each GPU."""
     engine: Engine
-    """For each instance, as is `decode_power`."""
-    decode_power: Floats
+    """For each instance, as is `power`."""
+    power: ServingPower
     room: Room
 
     @classmethod
     def prior(cls, layout: Layout) -> Self:
         """As the site file's `model` tables give them."""
-        decode_power = np.array([pool.model.decode_power for pool in layout.site.pools.values()])
         return cls(
             PowerCurve.prior(layout),
             Engine.prior(layout),
-            decode_power[layout.instance_pool],
+            ServingPower.prior(layout),
             Room.prior(layout),
         )
+
+    @cached_property
+    def cheapest_clocks(self) -> tuple[Floats, Floats]:
+        """For each instance: of prefill, and of decode."""
+        return self.power.cheapest_clocks(self.engine)

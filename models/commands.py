@@ -26,6 +26,7 @@ class Why(IntEnum):
     NO_LEVER = 11
     FAIL_SAFE = 12
     PRECAUTION = 13
+    MISS_BUDGET = 14
 
 
 WHY_TEXT = {
@@ -43,6 +44,7 @@ WHY_TEXT = {
     Why.NO_LEVER: "full speed: the clock lever is not enabled",
     Why.FAIL_SAFE: "full speed: no saving while a reading is not trusted",
     Why.PRECAUTION: "idle, with a lower cap ready in case a full load comes",
+    Why.MISS_BUDGET: "faster than it seems to need: its pool has spent its miss budget",
 }
 
 

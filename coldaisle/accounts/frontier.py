@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coldaisle.accounts.saving.gpus import serving_gpu_w
 from coldaisle.base.arrays import Bools, Floats, Ints
 from coldaisle.config.layout import Layout
-from coldaisle.controller.clocks.pace import Pace
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.serving.demand import Tally
-from coldaisle.models.serving.latency import Pacing
+from coldaisle.models.serving.latency import USUAL_CAUTION, Objective, Pacing, Reserve
 
 _CLOCKS = 25
 # As shares of what an instance could carry at top clock, with no objective.
@@ -44,26 +42,20 @@ class Frontier:
 
 def frontiers(layout: Layout) -> Iterator[Frontier]:
     """For each pool that generates tokens, as the site's `model` tables describe it."""
-    beliefs, pace, mix = Beliefs.prior(layout), Pace(layout), Tally(layout).state.mix
+    beliefs, objective, mix = Beliefs.prior(layout), Objective.of(layout), Tally(layout).state.mix
     for p, i in zip(*np.unique(layout.instance_pool, return_index=True), strict=True):
         if layout.site.pools[layout.pools[p]].phase == "prefill":
             continue
         one, gpu = np.array([i]), layout.instance_first_gpu[[i]]
         engine, request = beliefs.engine.take(one), mix.take(one)
         pacing = Pacing.at(engine, request, np.linspace(engine.knee_clock, 1, _CLOCKS))
-        tokens_per_s = _LOADS / (pacing.step_s_per_request + pacing.prefill_s_per_request)[-1]
+        tokens_per_s = _LOADS / pacing.token_s_per_request[-1]
         batch = pacing.steady_batch(tokens_per_s)
-        gpu_w = serving_gpu_w(
-            pacing,
-            batch,
-            beliefs.decode_power[one],
-            layout.gpu_max_w[gpu] * beliefs.curve.take(gpu).share(pacing.clock),
-            layout.gpu_idle_w[gpu],
-        )
+        gpu_w = layout.gpu_max_w[gpu] * beliefs.power.take(one).mean(pacing, batch)
         server = layout.servers[layout.instances[i].server].group
         instance_w = (gpu_w + server.rest_power_w / server.gpus) * len(layout.instances[i].slots)
         tpot_s = pacing.tpot_s(batch)
-        strain = pacing.strain(pace.objective.take(one), pace.state.caution[[p]], batch)
+        strain = pacing.strain(objective.take(one), Reserve(USUAL_CAUTION), batch)
         yield Frontier(
             pool=layout.pools[p],
             prompt_tokens=float(request.prompt_tokens[0]),

@@ -57,7 +57,7 @@ class Frame:
     @property
     def plan(self) -> Plan | None:
         """The last that was solved."""
-        return self.controller.agenda.plan
+        return self.controller.tracker.plan
 
     @cached_property
     def margin_k(self) -> Floats:

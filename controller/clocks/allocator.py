@@ -60,6 +60,8 @@ class Wish:
     top_draw_w: Floats
     """The mean draw that its present work would have at top clock."""
     utilization: Floats | float = np.nan
+    planned_clock: Floats | float = np.nan
+    """Where power is short, this is the plan's share of it."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,12 @@ class Allocator:
         mean_w = wish.top_draw_w * share
         # Under the knee a cap duty-cycles, which wastes most: all work is brought up to it first.
         knee_w = np.minimum(wish.top_draw_w / WORKING_DRAW, high_w) * curve.knee_power
-        cap_w = self._fit_budgets(cool_w, (knee_w, mean_w * _CAP_OVER_MEAN), allowance)
+        planned_w = wish.top_draw_w * curve.share(np.fmin(wanted, wish.planned_clock))
+        # Within each priority, the plan's shares are met before any wish beyond them.
+        needs_w = (
+            rank * need_w for rank in self._ranks for need_w in (planned_w, mean_w * _CAP_OVER_MEAN)
+        )
+        cap_w = self._fit_budgets(cool_w, (knee_w, *needs_w), allowance)
         usable_w = np.fmin(cap_w, allowance.enforced_w)
         unfelt = idle & (usable_w > thermal.power_w)
         for_heat = np.where(unfelt, Why.PRECAUTION.value, Why.THERMAL.value)

@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 
 from coldaisle.base.arrays import Bools, Floats, Ints
-from coldaisle.models.serving.latency import Mix, Objective, Pacing
+from coldaisle.models.serving.latency import Objective, Pacing, Reserve
+from coldaisle.models.serving.search import largest_batch
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,10 @@ class Capacity:
     """Where even the mean request misses its objective."""
 
     @classmethod
-    def of(cls, grid: Pacing, mix: Mix, objective: Objective, caution: Floats) -> Self:
-        batch = grid.largest_batch(objective, caution)
-        rate = batch / (grid.tpot_s(batch) * mix.output_tokens)
-        return cls(grid.clock, batch, rate, np.maximum(grid.breaking_batch(objective), batch))
+    def of(cls, grid: Pacing, objective: Objective, reserve: Reserve) -> Self:
+        batch = largest_batch(grid, objective, reserve)
+        breaking = np.maximum(grid.breaking_batch(objective), batch)
+        return cls(grid.clock, batch, grid.requests_per_s(batch), breaking)
 
     @classmethod
     def of_variants(cls, each: Sequence[Self], variant: Ints) -> Self:
@@ -58,11 +59,36 @@ class Prospect:
     """For each instance: the requests that it holds, and its part of the router's queue."""
     saturating_batch: Floats
     """For each instance: the batch that gives nine tenths of all that it can serve."""
-    cold_requests_per_s: Floats
-    """For each instance: what it could serve at top clock if no prompt found anything cached."""
-    thriftiest_clock: Floats
-    """For each instance: the clock to plan for, so that a request costs the least energy."""
+    full_batch: Floats
+    """For each instance: what it can run, and let wait within the objective."""
+    cached: Bools
+    """For each instance: a limit would send its conversations away from their cache."""
     load: Floats
     """For each pool: requests a second to be ready for. NaN where that is unknown."""
     known: Bools
     """For each instance: its latency is measured and follows the model."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where steering has left each instance."""
+
+    serving: Bools
+    movable: Bools
+    """It is ours to rest or wake."""
+    top_clock: Floats
+    """The fastest that heat and power allow it."""
+    relief: Floats
+    """The share of that which its zone's air can bear."""
+    least_serving: Floats
+    """For each pool."""
+
+
+@dataclass(frozen=True)
+class Intake:
+    """For each instance, at this step."""
+
+    flood: Floats
+    """The uncached requests that it can be sent at once, and serve in time."""
+    places: Floats
+    """The requests to hold it to while its KV cache is nearly full; else infinite."""

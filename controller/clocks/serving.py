@@ -1,47 +1,29 @@
-"""What the work needs: each GPU's clock now and ahead, and what each instance could carry."""
+"""What the work needs: each GPU's clock now, what each instance could carry, and the load ahead."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.base.arrays import (
-    Bools,
-    Codes,
-    Floats,
-    fill,
-    group_mean,
-    group_min,
-    group_sum,
-    spread,
-)
+from coldaisle.base.arrays import Bools, Codes, Floats, fill, group_mean, group_sum, missing, spread
 from coldaisle.config.layout import Layout
-from coldaisle.controller.clocks.capacity import Capacity, Prospect
-from coldaisle.controller.clocks.pace import InHand, Pace, PaceState
-from coldaisle.controller.mpc.plan import STARTS_S
+from coldaisle.controller.clocks.capacity import Capacity, Intake, Prospect, Standing
+from coldaisle.controller.clocks.pace import CLEAR_BACKLOG_S, Course, InHand, paced_clock
+from coldaisle.controller.mpc.plan import STARTS_S, STEPS_S
+from coldaisle.controller.mpc.serving_request import Demand
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.commands import Why
-from coldaisle.models.gpu.power import work_share
 from coldaisle.models.serving.batch_limit import BatchLimit, BatchLimitState
-from coldaisle.models.serving.demand import (
-    Arrivals,
-    ArrivalsState,
-    Lag,
-    LagState,
-    Served,
-    Tally,
-    TallyState,
-)
+from coldaisle.models.serving.demand import Arrivals, ArrivalsState, Served, Tally, TallyState
 from coldaisle.models.serving.forecast import Announced, ForecastState, LoadForecast
-from coldaisle.models.serving.latency import Engine, Pacing, Variants
+from coldaisle.models.serving.latency import Engine, Objective, Pacing, Reserve, Variants
+from coldaisle.models.serving.search import largest_batch
+from coldaisle.models.serving.trend import Trend, TrendState
 from coldaisle.models.snapshot import Snapshot
 
-# Instances are woken for the load that is forecast this far ahead, as well as for the present one.
-_READY_FOR_S = np.array([0.0, 300.0])
-_CLEAR_BACKLOG_S = 15.0
-# Instances wake at once and rest slowly, so they mostly run this far under the clock planned for.
-_USUAL_SLACK = 0.03
-# A drain is all decode, which is as fast at this clock as at the top.
-_DRAIN_CLOCK = 0.65
+# For a stopped replica to serve again. Reports run from 4 to 23 minutes.
+_COLD_START_S = 600.0
+# The share of the time to first token that a flood of prompts may take. Chosen on halls 0-3.
+_FLOOD = 0.4
 
 
 @dataclass(frozen=True)
@@ -49,30 +31,32 @@ class ServingState:
     arrivals: ArrivalsState
     tally: TallyState
     forecast: ForecastState
-    pace: PaceState
-    lag: LagState
+    drift: TrendState
+    """Of the rate from one review to the next."""
     batch_limit: BatchLimitState
     served: Served
     """Since the last review."""
+    clock: Floats
+    """What each instance asks for. NaN where its load is unknown."""
 
 
 class Serving:
     def __init__(self, layout: Layout, announced: Announced | None = None) -> None:
-        self._layout, self._pool = layout, layout.instance_pool
-        self._pool_size = np.bincount(self._pool, minlength=len(layout.pools))
+        self._layout, self._pool, self._pools = layout, layout.instance_pool, len(layout.pools)
+        self._pool_size = np.bincount(self._pool, minlength=self._pools)
         self._arrivals, self._tally = Arrivals(layout), Tally(layout)
-        self._forecast, self._pace = LoadForecast(len(layout.pools), announced), Pace(layout)
-        self._lag, self._batch_limit = Lag(len(self._pool)), BatchLimit(layout)
-        self._served = Served.nothing(layout)
+        self._forecast, self._drift = LoadForecast(self._pools, announced), Trend(self._pools)
+        self._batch_limit, self._served = BatchLimit(layout), Served.nothing(layout)
+        self.clock, self._objective = missing(len(self._pool)), Objective.of(layout)
         self.variants = Variants.of(layout)
-        serving = layout.gpu_instance >= 0
+        phases = [pool.phase == "prefill" for pool in layout.site.pools.values()]
+        self._only_prefills = np.array(phases, bool)[self._pool]
+        serving, self._enabled = layout.gpu_instance >= 0, layout.gpu_clock_enabled
         slowdown = np.array([server.group.max_slowdown for server in layout.servers], float)
-        slowdown = np.where(serving, 0, slowdown[layout.gpu_server])
-        self._knee_clock = layout.per_gpu(lambda gpu: gpu.model.knee_clock)
-        self._enabled = layout.gpu_clock_enabled
-        slowdown = slowdown * self._enabled
-        # Opaque work may be wholly compute-bound, and so slow as 1/clock.
-        self._opaque_clock = np.maximum(1 / (1 + slowdown), self._knee_clock)
+        slowdown = np.where(serving, 0, slowdown[layout.gpu_server]) * self._enabled
+        knee_clock = layout.per_gpu(lambda gpu: gpu.model.knee_clock)
+        self.opaque_clock = np.maximum(1 / (1 + slowdown), knee_clock)
+        """Work that shows no latency may be wholly compute-bound, and so slow as 1/clock."""
         self._opaque_why = np.select(
             [~self._enabled, serving, slowdown > 0],
             [Why.NO_LEVER, Why.LATENCY_UNKNOWN, Why.SLOWDOWN],
@@ -85,127 +69,193 @@ class Serving:
             self._arrivals.state,
             self._tally.state,
             self._forecast.state,
-            self._pace.state,
-            self._lag.state,
+            self._drift.state,
             self._batch_limit.state,
             self._served,
+            self.clock,
         )
 
     @state.setter
     def state(self, state: ServingState) -> None:
         self._arrivals.state, self._tally.state = state.arrivals, state.tally
-        self._forecast.state, self._pace.state = state.forecast, state.pace
-        self._lag.state, self._batch_limit.state = state.lag, state.batch_limit
-        self._served = state.served
+        self._forecast.state, self._drift.state = state.forecast, state.drift
+        self._batch_limit.state, self._served = state.batch_limit, state.served
+        self.clock = state.clock
 
-    def clocks(
-        self, snapshot: Snapshot, beliefs: Beliefs, distrusted: Bools, hurried: Bools
-    ) -> tuple[Floats, Codes]:
-        """For each GPU, as a share of its top clock, and why. `hurried` ones are draining."""
-        if not self._layout.instances:
-            return self._opaque_clock, self._opaque_why
-        time_s, serving = snapshot.time_s, snapshot.serving
-        traffic = self._traffic(snapshot)
+    def observe(self, snapshot: Snapshot, beliefs: Beliefs) -> Served:
+        """What was served since the last step."""
         grown, served = self._tally.update(snapshot, beliefs.engine)
         self._served += served
-        self._batch_limit.update(grown, serving)
-        rate = self._arrivals.update(grown, serving, traffic)[self._pool] * traffic
-        batch = np.where(distrusted, np.nan, _in_flight(snapshot))
-        engine, mix = self._engine(snapshot, beliefs), self._tally.state.mix
-        work = InHand(batch, fill(serving.waiting, 0.0), rate, *self._lag.update(grown, serving))
-        paced = self._pace.update(time_s, engine, mix, work)
-        paced = np.where(hurried, np.maximum(paced, _DRAIN_CLOCK), paced)
-        paced = spread(paced, self._layout.gpu_instance)
-        why = np.where(paced > self._knee_clock + 1e-3, Why.LATENCY.value, Why.EFFICIENT.value)
-        unknown = np.isnan(paced) | ~self._enabled
-        why = np.where(unknown, self._opaque_why, why).astype(np.uint8)
-        return np.where(unknown, self._opaque_clock, paced), why
-
-    def review(
-        self, span_s: float, snapshot: Snapshot, beliefs: Beliefs, rationed: Floats
-    ) -> Served:
-        """The slow bookkeeping: request sizes, missed objectives and the forecast.
-
-        `rationed` is the fastest clock that each instance's usual power budget allows.
-        """
-        layout, time_s = self._layout, snapshot.time_s
-        served, self._served = self._served, Served.nothing(layout)
-        watched_s = group_sum(served.span_s, self._pool, len(layout.pools))
-        self._forecast.update(time_s, served.pool_requests / np.where(watched_s, watched_s, np.nan))
-        ceiling = np.fmin(snapshot.gpus.ceiling_mhz / layout.gpu_max_mhz, 1)
-        in_force = group_min(ceiling, layout.gpu_instance, len(layout.instances))
-        self._pace.adapt(span_s, served, beliefs.engine, in_force, rationed)
+        self._batch_limit.update(grown, snapshot.serving)
+        traffic = self._traffic(fill(snapshot.steering.weight, 1.0))
+        self._arrivals.update(grown, snapshot.serving, _waiting(snapshot), traffic)
         return served
 
-    def load(self, snapshot: Snapshot) -> Floats:
-        """Each pool's requests a second, with what it takes to clear those that wait."""
-        waiting = fill(snapshot.serving.waiting, 0.0) + fill(snapshot.steering.queued, 0.0)
-        # One waiting at each instance is a request between two iterations, not a backlog.
-        backlog = group_sum(np.maximum(waiting - 1, 0), self._pool, len(self._pool_size))
-        load: Floats = self._arrivals.state.pool_rate * self._pool_size + backlog / _CLEAR_BACKLOG_S
-        return load
+    def review(self, span_s: float, time_s: float) -> Served:
+        """What was served since the last review, which the forecast learns from."""
+        served, self._served = self._served, Served.nothing(self._layout)
+        watched_s = self._total(served.span_s)
+        rate = served.pool_requests / np.where(watched_s, watched_s, np.nan)
+        self._drift.update(np.full(self._pools, span_s), rate, watched_s / span_s)
+        self._forecast.update(time_s, self._drift.rate + 0 * rate)
+        return served
 
-    def prospect(self, snapshot: Snapshot, beliefs: Beliefs, variants: int) -> Prospect:
+    def clocks(
+        self,
+        snapshot: Snapshot,
+        beliefs: Beliefs,
+        distrusted: Bools,
+        course: Course,
+        weight: Floats,
+    ) -> tuple[Floats, Codes]:
+        """For each GPU, as a share of its top clock, and why, if the router has these weights."""
+        if not self._layout.instances:
+            return self.opaque_clock, self._opaque_why
+        trend, traffic = self._arrivals.trend, self._traffic(weight)
+        work = InHand(
+            self._pool,
+            weight,
+            trend.rate[self._pool] * traffic,
+            snapshot.serving.running,
+            self._arrivals.state.prefilling,
+            _waiting(snapshot),
+            self._only_prefills,
+        )
+        # A pool that has been idle since the start has yet to show what it may bring.
+        unseen = np.exp(-trend.state.seen_s / _COLD_START_S) * (self._mean(work.running) < 0.3)
+        course = replace(
+            course, least_clock=np.maximum(course.least_clock, 0.8 * unseen[self._pool])
+        )
+        surge = trend.surge_from(trend.rate, self._mean(course.caution), trend.begun)
+        reserve = self._reserve(course.caution, weight > 0, surge[self._pool] * traffic)
+        engine, mix = self._engine(snapshot, beliefs), self._tally.state.mix
+        clock, for_latency = paced_clock(
+            work, engine, mix, beliefs, self._objective, reserve, course
+        )
+        self.clock = np.where(distrusted, np.nan, clock)
+
+        why = np.where(for_latency, Why.LATENCY.value, Why.EFFICIENT.value)
+        why = np.where(course.given_up > 0, Why.MISS_BUDGET.value, why)
+        paced = spread(self.clock, self._layout.gpu_instance)
+        unknown = np.isnan(paced) | ~self._enabled
+        why = np.where(unknown, self._opaque_why, why[self._layout.gpu_instance]).astype(np.uint8)
+        return np.where(unknown, self.opaque_clock, paced), why
+
+    def prospect(
+        self, snapshot: Snapshot, beliefs: Beliefs, caution: Floats, variants: int
+    ) -> Prospect:
         """With the capacity of the first `variants` variant numbers."""
-        layout, mix, first = self._layout, self._tally.state.mix, self._layout.instance_first_gpu
-        engine = replace(beliefs.engine, most_batch=self._batch_limit.most())
+        engine, mix = (
+            replace(beliefs.engine, most_batch=self._batch_limit.most()),
+            self._tally.state.mix,
+        )
         grids = [Pacing.on_grid(self.variants.engine(engine, n), mix) for n in range(variants)]
-        caution = self._pace.state.caution[self._pool]
-        capacity = tuple(Capacity.of(grid, mix, self._pace.objective, caution) for grid in grids)
-        usual = capacity[0]
-        work = work_share(beliefs.decode_power, usual.batch, grids[0].prefill_share(usual.batch))
-        busy = beliefs.curve.take(first).share(usual.clock) * work
-        cost = (busy - (layout.gpu_idle_w / layout.gpu_max_w)[first]) / usual.requests_per_s
-        thriftiest = usual.clock[cost.argmin(axis=0), np.arange(len(first))] + _USUAL_SLACK
-        cold = mix.uncached()
-        cold_grid = Pacing.on_grid(engine, cold)
-        load = self.load(snapshot)
-        ahead = self._forecast.predict(_READY_FOR_S).max(axis=0) * self._pool_size
+        reserve = self._reserve(caution, fill(snapshot.steering.weight, 1.0), 0.0)
+        capacity = tuple(Capacity.of(grid, self._objective, reserve) for grid in grids)
+        # One waiting at each instance is a request between two iterations, not a backlog.
+        backlog = self._total(np.fmax(_waiting(snapshot) - 1, 0))
+        clear_s = CLEAR_BACKLOG_S + self._mean(grids[0].life_s(capacity[0].batch)[-1])
+        load = self._arrivals.trend.rate * self._pool_size + backlog / clear_s
         return Prospect(
             capacity=capacity,
-            in_flight=fill(_in_flight(snapshot), 0.0),
+            in_flight=fill(snapshot.serving.running + _waiting(snapshot), 0.0),
             saturating_batch=grids[0].saturating_batch()[-1],
-            cold_requests_per_s=Capacity.of(
-                cold_grid, cold, self._pace.objective, caution
-            ).requests_per_s[-1],
-            thriftiest_clock=np.where(self._enabled[first], np.minimum(thriftiest, 1), 1),
-            load=np.maximum(load, fill(ahead, 0.0)),
-            known=~np.isnan(self._pace.state.clock),
+            full_batch=engine.most_batch
+            + self._objective.ttft_s * capacity[0].requests_per_s[-1] / 2,
+            cached=mix.cached,
+            load=np.where(self._total(snapshot.serving.running >= 0) > 0, load, np.nan),
+            known=~np.isnan(self.clock),
         )
 
-    def ahead(self, snapshot: Snapshot, beliefs: Beliefs) -> tuple[Floats, Floats]:
-        """For each step and GPU: the clock that it will need, and its draw over the present."""
-        layout, mix = self._layout, self._tally.state.mix
-        clocks = np.full((len(STARTS_S), len(layout.instances) + 1), np.nan)
-        works = clocks.copy()
-        if layout.instances:
-            engine, traffic = self._engine(snapshot, beliefs), self._traffic(snapshot)
-            # A resting instance is planned like its busiest peer, but stays at its idle draw.
-            busiest = -group_min(-traffic, self._pool, len(layout.pools))[self._pool]
-            tokens_per_s = self._forecast.predict(STARTS_S)[:, self._pool] * mix.output_tokens
-            tokens_per_s *= np.where(traffic > 0, traffic, busiest) + 0 * self._pace.state.clock
-            grid = Pacing.on_grid(engine, mix)
-            clocks[:, :-1] = [self._pace.steady_clock(grid, row) for row in tokens_per_s]
-            pacing = Pacing.at(engine, mix, clocks[:, :-1])
-            batch = pacing.steady_batch(tokens_per_s)
-            work = work_share(beliefs.decode_power, batch, pacing.prefill_share(batch))
-            idle = 1 / beliefs.curve.take(layout.instance_first_gpu).share(pacing.clock)
-            works[:, :-1] = np.where(traffic > 0, work / work[0], idle)
-        # `take` keeps each step's row together in memory, which indexing does not.
-        needed = fill(clocks.take(layout.gpu_instance, axis=1), self._opaque_clock)
-        needed[:, ~self._enabled] = 1
-        return needed, fill(works, 1.0).take(layout.gpu_instance, axis=1)
+    def intake(self, snapshot: Snapshot, beliefs: Beliefs) -> Intake:
+        mix, period_s = self._tally.state.mix, self._layout.site.control.period_s
+        cold_s = beliefs.engine.prefill_s_per_token * mix.with_hits_lost(1).prompt_tokens
+        flood = (
+            _FLOOD * np.minimum(self._objective.ttft_s, period_s) * fill(self.clock, 1.0) / cold_s
+        )
+        # Requests that would be late where they are lose nothing by a larger one.
+        full = ~(snapshot.steering.weight < 1)
+        waiting = self._total(np.fmax(_waiting(snapshot), 0) * full) / np.maximum(
+            self._total(full), 1
+        )
+        limited = (self._batch_limit.state.kv_batch > 0) & ~mix.cached
+        places = np.where(limited, np.ceil(self._batch_limit.most() * 1.02), np.inf)
+        return Intake(np.maximum(flood, waiting[self._pool] - flood), places)
 
-    def _traffic(self, snapshot: Snapshot) -> Floats:
+    def demand(
+        self,
+        snapshot: Snapshot,
+        beliefs: Beliefs,
+        caution: Floats,
+        standing: Standing,
+        reserve_cost: Floats,
+    ) -> Demand:
+        """For the planner. `caution` and `reserve_cost` are for each pool."""
+        trend, size, weight = (
+            self._arrivals.trend,
+            self._pool_size,
+            fill(snapshot.steering.weight, 1.0),
+        )
+        surge = trend.surge_from(self._drift.rate / trend.duty, caution, 1.0) * size
+        surge /= np.maximum(self._total(weight), 1)
+        reserve = self._reserve(caution[self._pool], weight, surge[self._pool])
+        engine, mix = self._engine(snapshot, beliefs), self._tally.state.mix
+
+        # To be ready is to manage while the conversations of one instance find no cache.
+        top_clock = np.maximum(standing.top_clock, engine.knee_clock)[None]
+        top = Pacing.at(engine, mix.with_hits_lost(1 / reserve.peers), top_clock)
+        most = top.requests_per_s(
+            largest_batch(top, self._objective, replace(reserve, surge_per_s=0.0))
+        )
+        most = most[0] * standing.relief
+        ahead_s = STARTS_S, STARTS_S + STEPS_S + _COLD_START_S
+        rate, later = (self._forecast.predict(times_s) * size for times_s in ahead_s)
+        rise = caution * np.maximum(trend.surge, self._drift.surge) * size
+        # Bursts come quicker than any waking, and the next may be far larger than the last.
+        ready = np.maximum(rate + rise, 2 * (1 - trend.duty) * self._total(most))
+        wander = caution * self._drift.surge * size * np.sqrt(_COLD_START_S / STEPS_S[0])
+        return Demand(
+            engine=engine,
+            mix=mix,
+            objective=self._objective,
+            reserve=reserve,
+            power=beliefs.power,
+            known=~np.isnan(self.clock),
+            clock=np.where(self._enabled[self._layout.instance_first_gpu], self.clock, 1),
+            batch=snapshot.serving.running,
+            cache_batch=self._batch_limit.cache_batch(),
+            serving=standing.serving,
+            movable=standing.movable,
+            top_requests_per_s=most,
+            least_serving=standing.least_serving,
+            duty=trend.duty,
+            reserve_cost=reserve_cost,
+            requests_per_s=rate.T,
+            ready_per_s=ready.T,
+            started_per_s=np.maximum(ready, np.maximum(rate, later) + wander).T,
+        )
+
+    def _total(self, values: Floats | Bools) -> Floats:
+        return group_sum(values, self._pool, self._pools)
+
+    def _mean(self, values: Floats) -> Floats:
+        return group_mean(values, self._pool, self._pools)
+
+    def _traffic(self, weight: Floats) -> Floats:
         """Each instance's arrivals over its pool's mean."""
-        weight = fill(snapshot.steering.weight, 1.0)
-        return weight / (group_mean(weight, self._pool, len(self._pool_size))[self._pool] + 1e-9)
+        return weight / (self._mean(weight)[self._pool] + 1e-9)
+
+    def _reserve(self, caution: Floats, weight: Floats | Bools, surge: Floats | float) -> Reserve:
+        peers = np.maximum(self._total(weight), 1)[self._pool]
+        return Reserve(caution, surge, peers, self._layout.site.control.period_s)
 
     def _engine(self, snapshot: Snapshot, beliefs: Beliefs) -> Engine:
         engine = replace(beliefs.engine, most_batch=self._batch_limit.most())
+        if not (snapshot.steering.variant > 0).any():
+            return engine
         return self.variants.engine(engine, fill(snapshot.steering.variant, 0.0).astype(np.int64))
 
 
-def _in_flight(snapshot: Snapshot) -> Floats:
-    serving = snapshot.serving
-    return serving.running + serving.waiting + fill(snapshot.steering.queued, 0.0)
+def _waiting(snapshot: Snapshot) -> Floats:
+    """In the engine, and in the router."""
+    return snapshot.serving.waiting + fill(snapshot.steering.queued, 0.0)

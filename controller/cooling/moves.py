@@ -10,7 +10,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.controller.cooling.trial import Trial, Trials
 from coldaisle.controller.mpc.groups import Groups
-from coldaisle.controller.mpc.plan import STARTS_S, Plan, Range
+from coldaisle.controller.mpc.plan import PLANS_MISSED, STARTS_S, Plan, Range
 from coldaisle.models.commands import Event
 from coldaisle.models.gpu.throttle import ThermalEstimate
 from coldaisle.models.room.air import ZoneAir
@@ -19,8 +19,6 @@ from coldaisle.models.snapshot import Holder, Snapshot
 
 _DAY_S = 86_400.0
 _EACH_STEP = np.arange(len(STARTS_S))[:, None]
-# With no new plan for this many plan periods, cooling goes to its safe values.
-PLANS_MISSED = 5
 # One write may cover this much of a ramp, so that a long move takes few of them.
 _FIRST_MOVE_S = 240.0
 # Of a step: less than this is the solver's or a register's rounding.

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from coldaisle.base.arrays import Bools, Floats, Ints, group_sum
+from coldaisle.base.arrays import Bools, Floats, Ints, group_sum, spread
 from coldaisle.config.layout import Layout
 
 
@@ -32,6 +32,9 @@ class Groups:
     loop: Ints
     liquid_share: Floats
     rest_w: Floats
+    pool: Ints
+    instances: Floats
+    """One that spans groups counts in each by its GPUs there."""
     budgets: Ints
     """A row for each level of the power tree."""
     zone_team: Ints
@@ -42,6 +45,8 @@ class Groups:
     @classmethod
     def of(cls, layout: Layout, of_gpu: Ints | None = None) -> Self:
         """`of_gpu` numbers finer groups than need be."""
+        pool = np.append(layout.instance_pool, -1)[layout.gpu_instance]
+        each = spread(1 / np.bincount(layout.gpu_instance + 1)[1:], layout.gpu_instance, 0.0)
         if of_gpu is None:
             kinds: dict[tuple[object, ...], int] = {}
             keys = (
@@ -49,7 +54,8 @@ class Groups:
                 for g in (server.group for server in layout.servers)
             )
             of_server = [kinds.setdefault(key, len(kinds)) for key in keys]
-            of_gpu = np.array(of_server, np.int64)[layout.gpu_server]
+            kind = np.array(of_server, np.int64)[layout.gpu_server]
+            of_gpu = np.unique(kind * (len(layout.pools) + 1) + pool, return_inverse=True)[1]
         _, first_gpu, size = np.unique(of_gpu, return_index=True, return_counts=True)
         server, levels = layout.gpu_server[first_gpu], layout.budget_levels
         rest_w = layout.server_rest_w / np.bincount(layout.gpu_server)
@@ -63,6 +69,8 @@ class Groups:
             loop=layout.server_loop[server],
             liquid_share=layout.server_liquid_share[server],
             rest_w=group_sum(rest_w[layout.gpu_server], of_gpu, len(size)),
+            pool=pool[first_gpu],
+            instances=group_sum(each, of_gpu, len(size)),
             budgets=np.array([at[server] for at in levels], int).reshape(len(levels), len(size)),
             zone_team=zone_team,
             teams=int(zone_team.max(initial=-1)) + 1,
@@ -79,9 +87,9 @@ class Groups:
     def mean(self, gpu_values: Floats) -> Floats:
         return self.total(gpu_values) / self.size
 
-    def totals(self, gpu_rows: Floats) -> Floats:
-        """Of each row. The result has a row for each group, and a column for each of those rows."""
-        return np.column_stack([self.total(row) for row in gpu_rows])
+    def by_pool(self, group_values: Floats, pools: int) -> Floats:
+        """The total over each pool's instances."""
+        return group_sum(group_values * self.instances, self.pool, pools)
 
     def nearly_lowest(self, gpu_values: Floats, share: float) -> Ints:
         """The GPU of each group that has `share` of the group below it. NaN ranks last."""

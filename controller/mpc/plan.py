@@ -1,6 +1,6 @@
 """What goes to the planner's process, and what comes back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -8,10 +8,16 @@ import numpy as np
 from coldaisle.base.arrays import Bools, Codes, Floats
 from coldaisle.models.gpu.power import PowerCurve
 from coldaisle.models.room.physics import Room
+from coldaisle.models.serving.latency import Engine, Mix, Objective, Reserve
+from coldaisle.models.serving.power import ServingPower
 
 STEPS_S: Floats = np.array([60.0, 90.0, 120.0, 180.0, 240.0, 300.0, 360.0, 450.0])
 """Half an hour, finest at the start, where the plan is acted on."""
 STARTS_S: Floats = np.cumsum(STEPS_S) - STEPS_S
+PLANS_MISSED = 5
+"""With no new plan for this many periods, every instance serves and cooling takes its safe values."""
+TAIL_DEVIATIONS = 0.4
+"""So much more reserve cuts the late requests e-fold, as in a normal tail at 1%."""
 
 
 @dataclass(frozen=True)
@@ -54,17 +60,61 @@ class ZoneRequest:
 @dataclass(frozen=True)
 class GroupRequest:
     top_draw_w: Any
-    """The group's draw at top clock with cold air, at each step."""
+    """What work that shows no latency draws at top clock with cold air, at each step."""
     rest_w: Any
     """The rest of its servers, with cold air."""
     needed_clock: Any
-    """The slowest that keeps its objective, at each step."""
+    """The slowest that such work allows, at each step."""
+    worth: Any
+    """Of its speed and latency: 1 at the highest `priority`, and less at each lower one."""
     hot_headroom_k: Any
     """Of one of its hottest GPUs, at no power and 0 °C inlet, less the margin."""
     hot_k_per_w: Any
     """That GPU's rise for each watt of the whole group."""
     hot_share: Any
     """Its share of the group's draw."""
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    """For each group: its part of its pool's requests. Shares are of its instances."""
+
+    known: Any
+    """1 where it serves, and its latency is measured. Elsewhere the rest is not used."""
+    requests_per_s: Any
+    """At each step, for each of its instances, while requests are coming."""
+    duty: Any
+    """The share of the time that they are."""
+    ready_share: Any
+    """At each step: what, flat out, could carry a rise that comes quicker than waking."""
+    started_share: Any
+    """The same for one that comes quicker than a cold start."""
+    clock: Any
+    """As it serves now, as is `batch`."""
+    batch: Any
+    cache_life_s: Any
+    """How long a prompt stays cached, as it serves now."""
+    full_w: Any
+    """Its GPUs' full power, and the sum of their lowest caps."""
+    floor_w: Any
+    offset_w: Any
+    """What it draws now, over what the model says."""
+    reserve_j: Any
+    """What a deviation of reserve usually adds to the energy of a request to each instance."""
+
+
+@dataclass(frozen=True)
+class ServingRequest:
+    """Each part has a row for each group, which describes its mean instance."""
+
+    load: LoadRequest
+    share: Range
+    """In service. A move's price is the seconds of a busy instance that it wastes."""
+    engine: Engine
+    mix: Mix
+    objective: Objective
+    reserve: Reserve
+    power: ServingPower
 
 
 @dataclass(frozen=True)
@@ -76,12 +126,17 @@ class PlanRequest:
     curve: PowerCurve
     zones: ZoneRequest
     groups: GroupRequest
+    serving: ServingRequest
     setpoint: Range
     fan: Range
     budget_w: Any
     """What each budget leaves for GPUs."""
     energy_weight: Any
     """One row: what a joule counts for at each step. At most 1, so it never outbids a limit."""
+
+
+def _no_rows() -> Floats:
+    return np.empty((0, len(STEPS_S)))
 
 
 @dataclass(frozen=True)
@@ -103,11 +158,18 @@ class Plan:
     power_w: Floats
     group_why: Codes
     """For each group: `Why.COOLING` where the plan holds it under the clock that it needs."""
+    serving: Floats = field(default_factory=_no_rows)
+    """The share of its instances that take requests. NaN where its latency is unknown."""
+    warm: Floats = field(default_factory=_no_rows)
+    """The share that should stand by with the model loaded."""
+    caution: Floats = field(default_factory=_no_rows)
+    """The deviations of reserve to keep, over those that the pool's account calls for."""
+    least_clock: Floats = field(default_factory=_no_rows)
+    """Its clock where a slower one would keep the objective but cost more, else 0."""
 
     @classmethod
     def failed(cls, time_s: float, status: str, solve_ms: float = 0.0) -> Self:
-        none = np.empty((0, len(STEPS_S)))
-        codes = np.empty(0, np.uint8)
+        none, codes = _no_rows(), np.empty(0, np.uint8)
         return cls(
             time_s, False, status, solve_ms, none, none, none, (), codes > 0, none, none, codes
         )

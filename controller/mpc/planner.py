@@ -15,10 +15,12 @@ from coldaisle.base.arrays import Bools, Floats, Ints, group_max, spread
 from coldaisle.config.layout import Layout
 from coldaisle.controller.mpc.groups import Groups, joined
 from coldaisle.controller.mpc.plan import STARTS_S, STEPS_S, Plan, PlanRequest
-from coldaisle.controller.mpc.problem import IslandShape, Problem, UnsolvedError
+from coldaisle.controller.mpc.problem import IslandShape
+from coldaisle.controller.mpc.solver import Problem, UnsolvedError
 from coldaisle.models.commands import Why
 
 _IMMINENT_S = 240.0
+_EASY = 0.02
 _HURRY_K = 0.5
 # A dual below this is the interior-point method's residue, not a limit that binds.
 _BINDING_PRICE = 2e-3
@@ -27,13 +29,9 @@ _INLET, _LEAST_POWER = 0, 4
 # Work that is already at its least draw still takes a little of a shortage, so none divides by 0.
 _LEAST_GIVE = 0.01
 # What the rows of each of the problem's results stand for.
-_OUTPUTS = {
-    "setpoint": "teams",
-    "fan": "zones",
-    "inlet": "zones",
-    "clock": "groups",
-    "power": "groups",
-}
+_OUTPUTS = {"setpoint": "teams", "fan": "zones", "inlet": "zones"}
+_OUTPUTS |= dict.fromkeys(("clock", "power", "serving", "warm", "caution"), "groups")
+_OUTPUTS |= dict.fromkeys(("unserved", "strained"), "groups")
 _PRICES = dict.fromkeys(("inlet_aim", "inlet_limit", "dew_point"), "zones")
 _PRICES |= {"gpu_heat": "groups", "budget": "portions"}
 
@@ -61,7 +59,9 @@ class Planner:
         imminent = np.maximum(
             spread(imminent, groups.air_zone, 0), spread(imminent, groups.loop, 0)
         )
-        slowed = request.groups.needed_clock[:, 0] - values["clock"][:, 0] > 0.005
+        short = np.maximum(request.groups.needed_clock - values["clock"], values["unserved"])
+        slowed = short[:, 0] > 0.005
+        unknown = np.where(request.serving.load.known[:, None] > 0, 0, np.nan)
         gpu_heat = group_max(price["gpu_heat"], groups.zone, len(groups.zone_team))
         price["gpu_heat"] = np.fmax(gpu_heat, 0)
         setpoint_c = values["setpoint"][groups.zone_team]
@@ -79,6 +79,10 @@ class Planner:
             group_why=np.where(
                 slowed & (imminent > _BINDING_PRICE), Why.COOLING, Why.UNTOUCHED
             ).astype(np.uint8),
+            serving=values["serving"] + unknown,
+            warm=values["warm"] + unknown,
+            caution=values["caution"] + unknown,
+            least_clock=values["clock"] * (values["strained"] < -_EASY),
             solve_ms=(time.perf_counter() - started_s) * 1e3,
         )
 
@@ -88,9 +92,6 @@ class Planner:
         counts = {"zones": len(groups.zone_team), "teams": groups.teams, "groups": groups.count}
         counts["portions"] = division.portions
         values = {name: np.zeros((counts[of], len(STEPS_S))) for name, of in rows_of.items()}
-        # A group in no zone is left as it asks.
-        values["clock"] += request.groups.needed_clock
-        values["power"] += request.groups.top_draw_w * request.curve.share(values["clock"].T).T
         portion_w = division.portion_w(request)
         for number, island in enumerate(division.islands):
             part = island.part(request, portion_w)
@@ -163,8 +164,9 @@ class Island:
         """Its rows of a request. An array that holds for every step has one column."""
 
         def table(whole: Any, rows: Ints) -> Any:
-            columns = (each if each.ndim == 2 else each[:, None] for each in vars(whole).values())
-            return type(whole)(*(each[rows] for each in columns))
+            if isinstance(whole, np.ndarray):
+                return (whole if whole.ndim == 2 else whole[:, None])[rows]
+            return type(whole)(*(table(each, rows) for each in vars(whole).values()))
 
         return replace(
             request,
@@ -172,6 +174,7 @@ class Island:
             curve=table(request.curve, self.groups),
             zones=table(request.zones, self.zones),
             groups=table(request.groups, self.groups),
+            serving=table(request.serving, self.groups),
             setpoint=table(request.setpoint, self.teams),
             fan=table(request.fan, self.zones),
             budget_w=portion_w[self.portions],
@@ -180,7 +183,7 @@ class Island:
 
 class Division:
     def __init__(self, groups: Groups, zone_island: Ints | None = None) -> None:
-        """`zone_island` joins more zones than need be. A group in no zone is on no island."""
+        """`zone_island` joins more zones than need be. Groups in no zone are one more island."""
         if zone_island is None:
             both = np.array((groups.air_zone, groups.loop)).T
             links = groups.zone_team[both[(both >= 0).all(axis=1)]]
@@ -196,7 +199,7 @@ class Division:
         self.portions = len(self._budget)
 
         self.islands: list[Island] = []
-        for number in np.unique(zone_island):
+        for number in np.unique(np.append(zone_island, island)):
             zones, members, portions = (
                 np.flatnonzero(owner == number) for owner in (zone_island, island, portion_island)
             )
@@ -214,8 +217,13 @@ class Division:
     def portion_w(self, request: PlanRequest) -> Floats:
         """Spare power goes by need. A shortage goes by what slower clocks could give up."""
         asked, curve = request.groups, request.curve
-        needed_w = asked.top_draw_w * curve.share(asked.needed_clock.T).T
-        give_w = (1 + _LEAST_GIVE) * needed_w - asked.top_draw_w * curve.knee_power[:, None]
+        load, clock = (
+            request.serving.load,
+            np.maximum(asked.needed_clock.T, request.serving.load.clock),
+        )
+        top_w = asked.top_draw_w + (load.known * load.full_w)[:, None] * load.started_share
+        needed_w = top_w * curve.share(clock).T
+        give_w = (1 + _LEAST_GIVE) * needed_w - top_w * curve.knee_power[:, None]
         needed_w, give_w = (self._by_portion(watts) + 1e-6 for watts in (needed_w, give_w))
         spare_w = request.budget_w[self._budget, None] - self._of_budget(needed_w)
         key = np.where(spare_w > 0, needed_w, give_w)

@@ -1,12 +1,15 @@
-"""The half-hour plan of one island: setpoints, fans, pumps and clocks for the least total energy.
+"""The half-hour plan of one island: who serves, at what clock and power, and the cooling.
 
-    minimise    mean of (GPUs + rest of the servers + cooling) × the tariff + a price on each move
+    minimise    mean of (GPUs + rest of the servers + cooling) × the tariff
+                + a price on late requests + what each move wastes
                 - the worth of cold that is stored for a dearer time
-    over        each team's setpoint, each zone's fan or pump and each group's clock, at each step
-    subject to  the room's dynamics, the levers' bounds, and these, all soft:
-                inlet aim, inlet limit, dew point, airflow, latency, GPU temperature, power budgets
+    over        at each step: each team's setpoint and each zone's fan or pump; for each group, the
+                shares that serve and stand warm, and their clock, batch and reserve
+    subject to  the room's dynamics, the levers' bounds, and these, all soft: inlet aim and limit,
+                dew point, airflow, GPU temperature, power budgets; carrying the load, the latency
+                objectives, and readiness for a rise in load
 
-`formulate` writes one step in CasADi's symbols, and `Problem` chains the steps for IPOPT.
+`formulate` writes one step in CasADi's symbols, and `solver.py` chains the steps for IPOPT.
 Costs are in percent of the island's rated heat, so that the weights fit any size of hall.
 """
 
@@ -18,45 +21,19 @@ import casadi as ca
 import numpy as np
 
 from coldaisle.base.arrays import Floats
-from coldaisle.controller.mpc.plan import STEPS_S, PlanRequest, Range
+from coldaisle.controller.mpc.plan import STEPS_S, TAIL_DEVIATIONS, PlanRequest, Range
 from coldaisle.models.room.physics import AIR_SPARE, soft_max
+from coldaisle.models.serving.latency import Pacing
 
-# The order matters more than the values. A tenth of the clock saves about 6% of power and a kelvin
-# about 0.7%, so latency outbids energy and the inlet aim, and the hard limits outbid latency.
-_INLET_AIM_PER_K = 3.0
-_GPU_HEAT_PER_K = 3.0
-_LATENCY_PER_CLOCK = 2000.0
-_INLET_LIMIT_PER_K = 1000.0
-_DEW_POINT_PER_K = 100.0
-_BUDGET_PER_PERCENT = 500.0
-_AIR_SHORTAGE_PER_PERCENT = 0.5
-# Above the energy that is in doubt, and below every limit.
-_TRIAL_PER_K = 1.0
-_SETPOINT_MOVE_PER_K = 0.03
-_FAN_MOVE_PER_SHARE = 0.3
-
-IPOPT_OPTIONS = {
-    # Nothing may reach stdout, and no ipopt.opt in the working directory may change a plan.
-    "print_level": 0,
-    "sb": "yes",
-    "option_file_name": "",
-    # A count, never a time, so that a plan repeats exactly. A total loss of cooling takes hundreds.
-    "max_iter": 1000,
-    "tol": 1e-4,
-    "honor_original_bounds": "yes",
-    # Each solve starts from the last, which is nearly right: keep the barrier from undoing that.
-    "mu_init": 1e-5,
-    "warm_start_init_point": "yes",
-    "warm_start_bound_push": 1e-6,
-    "warm_start_slack_bound_push": 1e-6,
-    "warm_start_mult_bound_push": 1e-6,
-    # The problem is scaled by hand.
-    "nlp_scaling_method": "none",
-}
-
-
-class UnsolvedError(Exception):
-    """Its message is the solver's status."""
+# What a unit over each limit costs. The order matters more than the values: a tenth of the clock
+# saves about 6% of power and a kelvin about 0.7%. So a preference just outbids energy, latency
+# outbids any preference, and over the span of a kelvin or a percent the hard limits outbid latency.
+_PREFERENCE, _LATENCY, _HARD = 3.0, 2000.0, 1000.0
+_MOVE_PER_K, _MOVE_PER_FLOW = 0.03, 0.3
+# No instance is rested to save less than this share of its full power: a rush may come unforeseen.
+_READY_WORTH = 0.02
+# A conversation comes back for its cached prompt within about this long.
+_TURN_S = 45.0
 
 
 @dataclass(frozen=True)
@@ -107,26 +84,50 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
     zone_count, in_liquid = len(shape.zone_team), np.array(shape.liquid_share) > 0
     in_air, in_loop = (_members(zone_count, zip(of)) for of in (shape.air_zone, shape.loop))
     cooled_by = _members(zone_count, zip(np.where(in_liquid, shape.loop, shape.air_zone)))
-    percent_per_w = 100 / ca.sum1(room.capacity_w)
+    load, serving = given.serving.load, given.serving
+    percent_per_w = 100 / (ca.sum1(room.capacity_w) if zone_count else ca.sum1(load.full_w))
     # Each limit is priced by the share of the island that it covers.
     zone_share = room.capacity_w * percent_per_w / 100
     group_share = ca.DM(np.array(shape.size) / max(sum(shape.size), 1))
 
     # What is chosen: its value now, and its bounds. The dynamics tie the supply to the rest.
-    unbounded = ca.DM.inf(zone_count)
+    unbounded, known, caution_now = ca.DM.inf(zone_count), load.known, serving.reserve.caution
+    log_now, log_most = ca.log(load.batch), ca.log(serving.engine.most_batch)
     spans = (
         (given.setpoint.now, given.setpoint.low, given.setpoint.high),
         (given.fan.now, given.fan.low, given.fan.high),
-        (asked.needed_clock, given.curve.knee_clock, ca.DM.ones(len(shape.size))),
+        (serving.share.now, serving.share.low, serving.share.high),
+        (load.clock, given.curve.knee_clock, ca.DM.ones(len(shape.size))),
+        (0 * known, 0 * known, known),
+        (log_now, ca.if_else(known, -8, log_now), ca.if_else(known, log_most, log_now)),
+        (caution_now, caution_now * (1 - known), caution_now + known),
         (zones.supply_c, -unbounded, unbounded),
     )
     chosen, before = ([ca.SX.sym("x", now.shape[0]) for now, _, _ in spans] for _ in range(2))
-    team_setpoint, fan, clock, supply = chosen
-    setpoint_before, fan_before, _, supply_before = before
+    team_setpoint, fan, in_service, clock, warm, log_batch, caution, supply = chosen
+    setpoint_before, fan_before, in_service_before, *_, supply_before = before
     setpoint = team_setpoint[list(shape.zone_team), :]
 
+    # How the engines answer. Fewer of them evict prompts sooner, and one that is rested sends its
+    # conversations to a cold cache.
+    batch, power = ca.exp(log_batch), serving.power
+    rested = soft_max(in_service_before - in_service, 0, 0.005)
+    turns = load.cache_life_s / _TURN_S
+    kept = ca.expm1(-turns * in_service / serving.share.now) / ca.expm1(-turns)
+    lost = 1 - kept + rested / in_service * _TURN_S / step_s
+    pacing = Pacing.at(serving.engine, serving.mix.with_hits_lost(lost), clock)
+    carried = in_service * pacing.requests_per_s(batch)
+    unserved = known * ca.log(load.requests_per_s / carried)
+    strains = pacing.strains(serving.objective, replace(serving.reserve, caution=caution), batch)
+    at_work = load.duty * power.mean(pacing, batch) + (1 - load.duty) * power.idle(clock)
+    at_rest = power.idle(power.knee_clock)
+    opaque_w = asked.top_draw_w * given.curve.share_above_knee(clock)
+    serving_w = load.offset_w + load.full_w * (at_rest + in_service * (at_work - at_rest))
+    # A cap must clear prefill, and no cap goes as low as a rested GPU's draw.
+    claimed_w = in_service * load.full_w * power.prefill(clock) + (1 - in_service) * load.floor_w
+
     # How the room answers.
-    cold_gpu_w = asked.top_draw_w * given.curve.share_above_knee(clock)
+    cold_gpu_w = opaque_w + known * serving_w
 
     def draw(supply_c: Any) -> tuple[Any, Any]:
         """Each group's GPUs, and each zone's heat."""
@@ -153,24 +154,38 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
     precooled_c = soft_max(supply, zones.precool_floor_c, 0.2)
     cost += ca.dot(zones.cold_w_per_k, precooled_c) * percent_per_w
     astray_k = soft_max(setpoint - zones.trial_c, zones.trial_c - setpoint, 0.1)
-    cost += _TRIAL_PER_K * ca.dot(zone_share, astray_k * zones.trial_side**2)
-    moves = _SETPOINT_MOVE_PER_K * _moved(given.setpoint, team_setpoint - setpoint_before, 0.1)
-    moves += _FAN_MOVE_PER_SHARE * _moved(given.fan, fan - fan_before, 0.01)
+    cost += _PREFERENCE / 3 * ca.dot(zone_share, astray_k * zones.trial_side**2)
+    moves = _MOVE_PER_K * _moved(given.setpoint, team_setpoint - setpoint_before, 0.1)
+    moves += _MOVE_PER_FLOW * _moved(given.fan, fan - fan_before, 0.01)
     # A move costs the same however long its step is.
     cost += moves * STEPS_S.sum() / step_s
+    # The account sets one price on a late request, so most reserve is given up where it is dearest.
+    late_w = TAIL_DEVIATIONS * load.reserve_j * load.duty * load.requests_per_s
+    late_w *= ca.exp((caution_now - caution) / TAIL_DEVIATIONS)
+    moved = 2 * rested + in_service - in_service_before
+    wasted_w = load.full_w * (power.decode(load.clock, 1, 0) - at_rest) * moved / step_s
+    wasted_w = wasted_w * serving.share.move_price + load.full_w * (
+        at_rest * warm - _READY_WORTH * in_service
+    )
+    cost += ca.dot(known, late_w + given.energy_weight * wasted_w) * percent_per_w
 
     # What it should keep within. A burst of load arrives faster than a fan may be rewritten.
     drawn_flow = room.drawn_flow(soft_max(heat_w, zones.peak_heat_w, 100.0))
-    drawn_w = _members(given.budget_w.shape[0], shape.portions) @ power_w
-    each_budget = ca.DM.ones(given.budget_w.shape)
+    claimed_w = power_w + known * (claimed_w - serving_w)
+    over_w = _members(given.budget_w.shape[0], shape.portions) @ claimed_w - given.budget_w
+    latency = _LATENCY * asked.worth * group_share
     limits = {
-        "inlet_aim": (inlet - zones.inlet_aim_c, _INLET_AIM_PER_K * zone_share),
-        "inlet_limit": (inlet - zones.inlet_limit_c, _INLET_LIMIT_PER_K * zone_share),
-        "dew_point": (zones.supply_floor_c - supply, _DEW_POINT_PER_K * zone_share),
-        "airflow": (100 * (AIR_SPARE * drawn_flow - fan), _AIR_SHORTAGE_PER_PERCENT * zone_share),
-        "latency": (asked.needed_clock - clock, _LATENCY_PER_CLOCK * group_share),
-        "gpu_heat": (hot_c - asked.hot_headroom_k, _GPU_HEAT_PER_K * group_share),
-        "budget": ((drawn_w - given.budget_w) * percent_per_w, _BUDGET_PER_PERCENT * each_budget),
+        "airflow": (100 * (AIR_SPARE * drawn_flow - fan), _PREFERENCE / 6 * zone_share),
+        "inlet_aim": (inlet - zones.inlet_aim_c, _PREFERENCE * zone_share),
+        "gpu_heat": (hot_c - asked.hot_headroom_k, _PREFERENCE * group_share),
+        "started": (load.started_share - in_service - warm, latency / 10),
+        "ready": (load.ready_share - in_service, latency / 10),
+        "speed": (asked.needed_clock - clock, latency),
+        "load": (unserved, latency),
+        "strain": (ca.vertcat(*(known * s - 1 for s in strains)), ca.repmat(2 * latency, 3)),
+        "dew_point": (zones.supply_floor_c - supply, _HARD / 10 * zone_share),
+        "budget": (over_w * percent_per_w, _HARD / 2 * ca.DM.ones(over_w.shape)),
+        "inlet_limit": (inlet - zones.inlet_limit_c, _HARD * zone_share),
     }
     now, low, high = (ca.vertcat(*each) for each in zip(*spans, strict=True))
     return Stage(
@@ -189,6 +204,11 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
             "clock": clock,
             "inlet": inlet,
             "power": power_w,
+            "serving": in_service,
+            "warm": warm,
+            "caution": caution - caution_now,
+            "unserved": unserved,
+            "strained": known * (ca.fmax(ca.fmax(strains[0], strains[1]), strains[2]) - 1),
         },
     )
 
@@ -199,77 +219,9 @@ def figures(request: PlanRequest) -> Floats:
     return np.vstack([*rows, STEPS_S])
 
 
-class Problem:
-    """Built once for a shape of island, and solved for each island that has that shape.
-
-    Each soft limit has a slack at each step, which is paid for. So a solution always exists.
-    """
-
-    def __init__(self, shape: IslandShape, example: PlanRequest) -> None:
-        stage = formulate(shape, example)
-        excess, price = (ca.vertcat(*each) for each in zip(*stage.limits.values(), strict=True))
-        # From here on, each matrix has a column for each step.
-        given, chosen, slack = (
-            ca.SX.sym("steps", column.shape[0], len(STEPS_S))
-            for column in (stage.given, stage.chosen, excess)
-        )
-        now = ca.substitute(stage.now, stage.given, given[:, 0])
-        columns = [stage.cost, stage.imbalance, excess, price, stage.low, stage.high]
-        symbols = [stage.given, stage.before, stage.chosen]
-        step = ca.Function("step", symbols, [*columns, *stage.outputs.values()], {"cse": True})
-        cost, imbalance, excess, price, low, high, *outputs = step(
-            given, ca.horzcat(now, chosen[:, :-1]), chosen
-        )
-        x, p, g = ca.veccat(chosen, slack), ca.vec(given), ca.veccat(excess - slack, imbalance)
-        mean_cost = (cost + ca.sum1(price * slack)) @ (STEPS_S / STEPS_S.sum())
-        options = dict.fromkeys(("print_time", "show_eval_warnings", "calc_lam_p"), False)
-        program = {"x": x, "p": p, "f": mean_cost, "g": g}
-        self._solver = ca.nlpsol("plan", "ipopt", program, options | {"ipopt": IPOPT_OPTIONS})
-
-        # With no earlier solution, it starts from leaving all as it is.
-        held = ca.fmin(ca.fmax(ca.repmat(now, 1, len(STEPS_S)), low), high)
-        zero, infinite = ca.DM.zeros(slack.shape), ca.DM.inf(slack.shape)
-        arguments = {
-            "x0": ca.veccat(held, ca.fmax(ca.substitute(excess, chosen, held), 0)),
-            "lbx": ca.veccat(low, zero),
-            "ubx": ca.veccat(high, infinite),
-            "lbg": ca.veccat(-infinite, ca.DM.zeros(imbalance.shape)),
-        }
-        self._arguments = ca.Function("arguments", {"p": p} | arguments, ["p"], [*arguments])
-        self._last: dict[int, dict[str, Any]] = {}
-
-        lam_g = ca.SX.sym("lam_g", g.shape[0])
-        duals = ca.reshape(lam_g[: slack.numel()], slack.shape)
-        ends = np.cumsum([0, *(rows.shape[0] for rows, _ in stage.limits.values())]).tolist()
-        self._names = [*stage.outputs, *stage.limits]
-        self._read = ca.Function("read", [p, x, lam_g], [*outputs, *ca.vertsplit(duals, ends)])
-
-    def solve(self, island: int, request: PlanRequest) -> dict[str, Floats]:
-        """Each output, and for each limit what one more unit of room would be worth.
-
-        Here and in `request`, a row is a zone, team, group or budget, and a column is a step.
-        """
-        given = figures(request)
-        if not np.isfinite(given).all():
-            raise UnsolvedError("an input is not a number")
-        p = ca.DM(given.ravel("F"))
-        fresh = self._arguments(p=p) | {"p": p, "ubg": 0}
-        # After a sudden change, the last solution can be a worse start than none.
-        last = self._last.pop(island, None)
-        for arguments in (fresh | last, fresh) if last else (fresh,):
-            found, stats = self._solver(**arguments), self._solver.stats()
-            if stats["success"]:
-                break
-        else:
-            raise UnsolvedError(stats["return_status"])
-        self._last[island] = {f"{key}0": found[key] for key in ("x", "lam_x", "lam_g")}
-        results = self._read(p, found["x"], found["lam_g"])
-        return {name: rows.full() for name, rows in zip(self._names, results, strict=True)}
-
-
 def _moved(lever: Range, change: Any, rounding: float) -> Any:
     """Moves are priced by their size, not its square: a few large ones spare the flash."""
-    return ca.dot(lever.move_price, soft_max(change, -change, rounding)) / change.shape[0]
+    return ca.dot(lever.move_price, soft_max(change, -change, rounding)) / max(change.shape[0], 1)
 
 
 def _members(count: int, owners: Iterable[Iterable[int]]) -> Any:

@@ -17,6 +17,7 @@ from coldaisle.controller.mpc.plan import (
     Range,
     ZoneRequest,
 )
+from coldaisle.controller.mpc.serving_request import Demand, serving_request
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.cost import Tariff
 from coldaisle.models.room.air import ZoneAir, running_room, supply_floor_c
@@ -62,8 +63,7 @@ class Situation:
     on_return: Bools
     draw: RecentDraw
     needed_clock: Floats
-    """A row for each step and a column for each GPU, as has `draw_ratio`."""
-    draw_ratio: Floats
+    """For each GPU: the slowest that its work allows, unless `demand` describes that work."""
     setpoint: Range
     fan: Range
     budget_w: Floats
@@ -74,6 +74,7 @@ class Situation:
     added_w: Floats | float = 0.0
     """For each group and step: what announced jobs will add to its draw at top clock."""
     tariff: Tariff | None = None
+    demand: Demand | None = None
 
 
 def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:
@@ -81,12 +82,16 @@ def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:
     room = replace(room, capacity_w=np.minimum(room.capacity_w, np.maximum(now.cooling_w, 1.0)))
     weight = energy_weight(now.tariff, now.snapshot.time_s)
     zones = _zone_request(layout, groups, now, room, weight)
+    growth = room.server_growth(zones.supply_c + zones.rise_k / 2)
+    growth = spread(growth, groups.air_zone, 1.0) * spread(growth, groups.loop, 1.0)
+    serving = serving_request(layout, groups, now.demand, now.draw.mean_w, growth)
     return PlanRequest(
         time_s=now.snapshot.time_s,
         room=room,
         curve=now.beliefs.curve.take(groups.first_gpu),
         zones=zones,
-        groups=_group_request(layout, groups, now, room, zones),
+        groups=_group_request(layout, groups, now, zones, growth, serving.load.known > 0),
+        serving=serving,
         setpoint=now.setpoint,
         fan=now.fan,
         budget_w=now.budget_w,
@@ -144,27 +149,30 @@ def _zone_request(
 
 
 def _group_request(
-    layout: Layout, groups: Groups, now: Situation, room: Room, zones: ZoneRequest
+    layout: Layout, groups: Groups, now: Situation, zones: ZoneRequest, growth: Floats, known: Bools
 ) -> GroupRequest:
     thermal, gpu_w = now.thermal, now.draw.mean_w
     inlet_c = fill(now.air.inlet_c, zones.supply_c + zones.rise_k)
-    growth = room.server_growth(zones.supply_c + zones.rise_k / 2)
-    growth = spread(growth, groups.air_zone, 1.0) * spread(growth, groups.loop, 1.0)
-    top_draw_w = now.draw.at_top_clock_w * now.draw_ratio
     headroom_k = thermal.steady_headroom_k(gpu_w)
     hot = groups.nearly_lowest(headroom_k, _HOT_SHARE)
     k_per_w = thermal.steady_k_per_w(gpu_w)[hot]
     at_zero_k = headroom_k[hot] + k_per_w * gpu_w[hot] + spread(inlet_c, groups.zone, 0.0)
     own_share = gpu_w[hot] / np.maximum(groups.total(gpu_w), 1)
-    draw_w = groups.totals(top_draw_w) + now.added_w
-    needed_clock = groups.totals(now.needed_clock) / groups.size[:, None]
-    # An announced job does not run at the clock that serving would keep on the same GPUs.
-    serving = layout.gpu_instance[groups.first_gpu, None] >= 0
-    needed_clock += serving * (1 - needed_clock) * now.added_w / np.maximum(draw_w, 1)
+    draw_w = (groups.total(now.draw.at_top_clock_w) * ~known)[:, None] + 0 * STEPS_S
+    if np.ndim(now.added_w):
+        # An announced job does not run at the clock that serving would keep on the same GPUs.
+        draw_w += (
+            now.added_w
+            / np.where(known, now.beliefs.curve.knee_power[groups.first_gpu], 1)[:, None]
+        )
+    slowest = np.where(known[groups.of_gpu] & layout.gpu_clock_enabled, 0, now.needed_clock)
+    servers = layout.gpu_server[groups.first_gpu].tolist()
+    rank = np.unique([-layout.servers[s].group.priority for s in servers], return_inverse=True)[1]
     return GroupRequest(
         top_draw_w=draw_w / growth[:, None],
         rest_w=groups.rest_w / growth,
-        needed_clock=needed_clock,
+        needed_clock=groups.mean(slowest)[:, None] + 0 * STEPS_S,
+        worth=1 / (1 + 3 * rank),
         hot_headroom_k=fill(at_zero_k - layout.site.control.thermal_margin_k, _FAR_K),
         hot_k_per_w=fill(k_per_w * own_share, 0.0),
         hot_share=own_share,

@@ -22,8 +22,6 @@ class Headroom:
     clock: Floats
     """A row for each variant number. Under the knee, it stands for a duty cycle."""
     why: Codes
-    rationed_clock: Floats
-    """The fastest that its power budget allows. 1 while the budget is cut, which will pass."""
     relief: Floats
     """1, falling as its zone's air goes from the aim toward the trip."""
     thermal_k: Floats
@@ -74,7 +72,6 @@ def headroom(
     return Headroom(
         clock=np.fmin(clock, np.fmin(cooled, least(supply.held_clock))),
         why=np.where(cooled < clock[0], SteerWhy.AIRFLOW.value, why).astype(np.uint8),
-        rationed_clock=np.where(supply.power_cut[first], 1, curve.clock_for(by_power)),
         relief=np.clip(np.fmin(1.1 - over, supply.cooled_share[first]), _LEAST_RELIEF, 1),
         thermal_k=fill(least(thermal.steady_headroom_k(layout.gpu_max_w)), 0.0),
         emergency=supply.power_cut[first] | ~np.isnan(cooled) | (over > 0.5),

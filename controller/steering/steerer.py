@@ -6,7 +6,7 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Codes, Floats, Ints, fill, group_sum
 from coldaisle.config.layout import Layout
-from coldaisle.controller.clocks.capacity import Capacity, Prospect
+from coldaisle.controller.clocks.capacity import Capacity, Intake, Prospect, Standing
 from coldaisle.controller.steering import weights as routing
 from coldaisle.controller.steering.headroom import Headroom
 from coldaisle.controller.steering.variants import choose_variants
@@ -14,10 +14,11 @@ from coldaisle.controller.steering.weights import Batches, limits, triage
 from coldaisle.models.commands import Steering, SteerWhy
 from coldaisle.models.snapshot import Holder, SteeringReadings
 
-# A least-connections router sends everything to an empty instance, so its weight is ramped.
-# Each request in a flood waits on the others' prefill: the ramp is steep only if it has to be.
-_RISE_S, _HURRIED_RISE_S, _FALL_S = 60.0, 20.0, 20.0
-_HURRIED_SPARE = 1.1
+# A weight takes no longer than this to rise, however little load there is to fill its instance.
+_RISE_S = 120.0
+_WEIGHT_STEPS = 50
+# Unless a site says how many carry its peak. One could fail.
+_LEAST_SERVING = 2
 # Weights are worked out for a clock this far above the pool's need, so that they rarely bind.
 _CLOCK_AHEAD = 0.08
 _EMERGENCY_SPARE = 1.5
@@ -31,8 +32,9 @@ class SteererState:
     resting: Bools
     target_weight: Floats
     weight: Floats
-    rise_s: Floats
     concurrency: Floats
+    spilling: Bools
+    """It takes whatever the others have no room for."""
     variant: Ints
     why: Codes
 
@@ -52,8 +54,8 @@ class Steerer:
             np.zeros(count, bool),
             np.ones(count),
             np.full(count, np.nan),
-            np.full(count, _HURRIED_RISE_S),
             np.full(count, np.inf),
+            np.ones(count, bool),
             np.full(count, -1),
             np.zeros(count, np.uint8),
         )
@@ -64,27 +66,47 @@ class Steerer:
         switching: Bools = away | (readings.switching > 0)
         return switching
 
-    def step(self, time_s: float, readings: SteeringReadings) -> Steering:
-        """Moves each weight toward its target, gently but for a drain."""
+    def step(self, time_s: float, readings: SteeringReadings, intake: Intake) -> Steering:
+        """Moves each weight toward its target.
+
+        A least-connections router sends everything to an instance that holds less than its weight
+        says. So a weight rises only by the flood of requests that it can take at once.
+        """
         state, layout = self.state, self._layout
         step_s = 0.0 if np.isnan(state.time_s) else time_s - state.time_s
         last = fill(state.weight, readings.weight)
-        weight = np.minimum(state.target_weight, last + step_s / state.rise_s)
-        weight = np.maximum(weight, last - step_s / _FALL_S)
+        held, weights = (
+            group_sum(fill(values, 0.0) * (last > 0), layout.instance_pool, len(self._pools))
+            for values in (readings.sessions, last)
+        )
+        full = (held / np.maximum(weights, 1e-9))[layout.instance_pool] + 1
+        rise = np.fmax((readings.sessions + intake.flood) / full - last, step_s / _RISE_S)
+        weight = np.minimum(state.target_weight, last + rise)
         switching = self.switching(readings)
         weight = np.where(switching, 0.0, weight)
         self.state = replace(state, time_s=time_s, weight=weight)
         switchable = layout.instance_variant_enabled & (state.variant >= 0)
+        concurrency = np.where(
+            state.spilling, state.concurrency, np.minimum(state.concurrency, intake.places)
+        )
+        stepped = np.ceil(weight * _WEIGHT_STEPS - 1e-6) / _WEIGHT_STEPS
         return Steering(
-            np.where(layout.instance_route_enabled, np.ceil(weight * 20 - 1e-6) / 20, np.nan),
-            np.where(layout.instance_batch_enabled, state.concurrency, np.nan),
+            np.where(layout.instance_route_enabled, stepped, np.nan),
+            np.where(layout.instance_batch_enabled, concurrency, np.nan),
             np.where(switchable, state.variant, np.nan),
             np.where(switching, SteerWhy.DRAINING.value, state.why).astype(np.uint8),
         )
 
     def review(
-        self, readings: SteeringReadings, prospect: Prospect, room: Headroom, may_rest: bool
-    ) -> None:
+        self,
+        readings: SteeringReadings,
+        prospect: Prospect,
+        room: Headroom,
+        wanted: Floats,
+        given_up: Floats,
+        may_rest: bool,
+    ) -> Standing:
+        """For each pool: how many the plan wants in service, and how much saving it has given up."""
         layout, state = self._layout, self.state
         ours = layout.instance_route_enabled & (readings.holder <= Holder.OURS.value)
         ours &= ~np.isnan(readings.weight)
@@ -126,27 +148,32 @@ class Steerer:
         capacity = Capacity.of_variants(prospect.capacity, variant)
         room = replace(room, clock=room.clock[variant, np.arange(len(ours))])
         available = in_service & ~self.switching(readings)
-        thrifty_rate = capacity.at(np.minimum(prospect.thriftiest_clock, room.clock))[1] * available
-        # Resting one empties its cache and crowds the others', so hits cannot be counted on.
-        thrifty_rate = np.minimum(thrifty_rate, prospect.cold_requests_per_s)
+        _, top_rate, breaking = capacity.at(room.clock)
+        full = np.minimum(breaking, prospect.full_batch)
         # The interlock may be holding a weight down; such an instance cannot be counted on in full.
         settled = (state.weight == state.target_weight) & (state.weight > 0)
-        thrifty_rate *= np.where(
-            settled, np.fmin(readings.weight / (state.weight + 1e-9) + 0.05, 1), 1
-        )
-        for pool, mine, load in zip(self._pools, self._members, prospect.load, strict=True):
+        able = available * np.where(settled, np.fmin(readings.weight / (state.weight + 1e-9), 1), 1)
+        free, least = ours & prospect.known, np.zeros(len(self._pools))
+        for p, (pool, mine) in enumerate(zip(self._pools, self._members, strict=True)):
             kept = bool((readings.kept[mine] > 0).all())
-            calm = load >= 0 and not variant[mine].any()
-            resting[mine] = calm & routing.choose_resting(
-                resting[mine],
-                (ours & prospect.known)[mine],
-                order[mine] + 1 - room.relief[mine],
-                thrifty_rate[mine],
-                load * (_EMERGENCY_SPARE if room.emergency[mine].any() else 1),
-                min(2, len(mine)) if kept else pool.peak_instances or len(mine),
-                may_rest,
-            )
-        self._apportion(capacity, prospect, room, variant, resting, available & ~resting)
+            least[p] = _LEAST_SERVING if kept else pool.peak_instances or len(mine)
+            held = prospect.in_flight[mine] @ ~resting[mine] + 1e-9
+            share = np.minimum(top_rate[mine] / (prospect.load[p] + 1e-9), full[mine] / held)
+            count = max(np.fmin(wanted[p], len(mine)), least[p])
+            if prospect.load[p] >= 0 and not variant[mine].any():
+                resting[mine] = routing.choose_resting(
+                    resting[mine],
+                    free[mine],
+                    order[mine] + 1 - room.relief[mine],
+                    share * able[mine] / (_EMERGENCY_SPARE if room.emergency[mine].any() else 1),
+                    count + given_up[p] * (len(mine) - count),
+                    may_rest,
+                )
+            else:
+                resting[mine] = False
+        serving = available & ~resting
+        self._apportion(capacity, prospect, room, variant, resting, serving, given_up >= 1)
+        return Standing(serving, free & available, room.clock, room.relief, least)
 
     def _apportion(
         self,
@@ -156,6 +183,7 @@ class Steerer:
         variant: Ints,
         resting: Bools,
         serving: Bools,
+        as_found: Bools,
     ) -> None:
         pool_of, count = self._layout.instance_pool, len(self._pools)
         # The common clock at which those in service, each within its headroom, carry the load.
@@ -164,16 +192,14 @@ class Steerer:
         short = np.array([group_sum(row, pool_of, count) for row in rates]) < prospect.load
         level = np.minimum(short.sum(axis=0), len(rates) - 1)[pool_of]
         common = np.minimum(capacity.clock[level, np.arange(len(level))] + _CLOCK_AHEAD, 1)
-        batch = capacity.at(np.minimum(common, room.clock))[0] * room.relief
+        # Instances differ a little in what has been learned of them, so each is set against itself.
+        batch = capacity.at(np.minimum(common, room.clock))[2] * room.relief
+        batch /= prospect.capacity[0].at(common)[2]
         weight, concurrency = np.ones(len(batch)), np.full(len(batch), np.inf)
-        for pool, mine, load in zip(self._pools, self._members, prospect.load, strict=True):
+        for mine, load in zip(self._members, prospect.load, strict=True):
             if not load >= 0 or not len(mine):
                 continue
-            quality = np.array([1.0, *(v.quality for v in pool.variants)])[variant[mine]]
-            overflow = serving[mine] & (quality == quality.min()) & (quality < quality.max())
-            # The poorest variant is a spillway only while it has room for all that would spill.
-            overflow &= top_rate[mine][serving[mine]].sum() > load
-            weight[mine] = routing.weights(batch[mine], serving[mine], overflow)
+            weight[mine] = routing.weights(batch[mine], serving[mine])
             batches = Batches(
                 top_batch[mine],
                 breaking[mine],
@@ -181,17 +207,15 @@ class Steerer:
                 prospect.saturating_batch[mine],
             )
             held = room.clock[mine] < common[mine]
-            if overflow.any():
-                concurrency[mine] = limits(batches, ~overflow)
-            elif top_rate[mine][serving[mine] & ~held].sum() > _SPILL_SPARE * load:
+            if top_rate[mine][serving[mine] & ~held].sum() > _SPILL_SPARE * load:
                 concurrency[mine] = limits(batches, held)
+            elif prospect.cached[mine].any():
+                concurrency[mine] = limits(batches, np.zeros_like(held))
             else:
                 concurrency[mine] = triage(batches, serving[mine], prospect.in_flight[mine], load)
-        concurrency = np.where(prospect.known, np.ceil(concurrency), np.inf)
-        carried = group_sum(top_rate * serving * fill(self.state.weight, 1.0), pool_of, count)
-        hurried = (carried < _HURRIED_SPARE * prospect.load)[pool_of] | room.emergency
+        concurrency = np.where(prospect.known & ~as_found[pool_of], np.ceil(concurrency), np.inf)
         old = self.state.concurrency
-        steady = (concurrency > 0.9 * old) & (concurrency < 1.1 * old)
+        steady = (concurrency > 0.97 * old) & (concurrency < 1.03 * old)
         limited = np.where(room.relief < 1, SteerWhy.AIRFLOW.value, room.why)
         why = np.where((weight < 1) & ((room.clock < common) | (room.relief < 1)), limited, 0)
         why = np.where(variant > 0, SteerWhy.VARIANT.value, why)
@@ -199,7 +223,7 @@ class Steerer:
             self.state,
             resting=resting,
             target_weight=np.where(serving | resting, weight, 1.0),
-            rise_s=np.where(hurried, _HURRIED_RISE_S, _RISE_S),
+            spilling=np.isinf(concurrency),
             concurrency=np.where(steady, old, concurrency),
             why=np.where(resting, SteerWhy.RESTING.value, why).astype(np.uint8),
         )

@@ -1,4 +1,4 @@
-"""What a busy GPU draws, by clock and by work. Clocks are shares of the top clock."""
+"""What a busy GPU draws, by clock. Clocks are shares of the top clock."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,9 +8,6 @@ import numpy as np
 from coldaisle.base.arrays import Floats, Ints
 from coldaisle.base.compiled import inlined
 from coldaisle.config.layout import Layout
-
-# The batch over which decode closes 63% of its gap to full power.
-_SATURATING_BATCH = 55.0
 
 
 @inlined
@@ -42,8 +39,8 @@ class PowerCurve:
             layout.per_gpu(lambda gpu: gpu.model.boost_share),
         )
 
-    def take(self, index: Ints) -> "PowerCurve":
-        return PowerCurve(self.knee_clock[index], self.knee_power[index], self.boost_share[index])
+    def take(self, index: Ints) -> Self:
+        return type(self)(*(each[index] for each in vars(self).values()))
 
     def share_above_knee(self, clock: Any) -> Any:
         return draw_share(clock, self.knee_clock, self.knee_power, self.boost_share)
@@ -65,11 +62,3 @@ class PowerCurve:
             x = x - (x * (linear + high) - rise) / (linear + 8 * high + 1e-9)
         clock: Floats = self.knee_clock + (1 - self.knee_clock) * x
         return clock
-
-
-def work_share(decode_power: Floats, batch: Floats, prefill_share: Floats) -> Floats:
-    """A serving GPU's draw as a share of full power at the same clock.
-
-    Prefill draws it all. Decode draws d + (1 - d)(1 - exp(-B / 55)) at batch B.
-    """
-    return 1 - (1 - prefill_share) * (1 - decode_power) * np.exp(-batch / _SATURATING_BATCH)

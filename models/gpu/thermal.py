@@ -10,12 +10,12 @@ the power as the baseboard and chassis feel it. The B terms bend the line: fans 
 load, and an idle card's power is mostly not in its die.
 """
 
-import math
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from coldaisle.base.compiled import inlined, inlined_as
+from coldaisle.base.symbols import exponential
 from coldaisle.config.compute import GpuType
 from coldaisle.models.gpu.tuning import TUNED, HeatTuning
 
@@ -30,12 +30,6 @@ def prior_fast_k_per_w(gpu: GpuType, tuning: HeatTuning = TUNED) -> float:
 def prior_slow_k_per_w(gpu: GpuType, tuning: HeatTuning = TUNED) -> float:
     """R_sink + R_soak."""
     return gpu.model.slow_k_per_w or tuning.slow_rise_k / gpu.max_power_w
-
-
-@inlined_as(lambda value: math.exp(value))
-def exponential(value: Value) -> Value:
-    """CasADi warns when a NumPy function is given a symbol."""
-    return value.exp() if hasattr(value, "exp") else np.exp(value)
 
 
 @inlined_as(lambda value, most: min(value, most))

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from coldaisle.base.arrays import Floats, group_sum
+from coldaisle.base.symbols import exponential
 from coldaisle.config.layout import Layout
-from coldaisle.models.gpu.thermal import exponential
 
 AIR_J_PER_M3_K = 1190.0
 RATED_SUPPLY_C = 18.0

@@ -20,7 +20,9 @@ _LEAST_LIMIT = 8
 _AT_LIMIT = 0.98
 _KV_TAU_S = 60.0
 # Engines keep a little of the cache free, and the prompt that is next must fit whole.
-_KV_FULL = 0.9
+KV_FULL = 0.95
+# A cache this full shows what its own requests take, whatever those of its peers do.
+_KV_TELLING = 0.6
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class BatchLimitState:
     requests: Floats
     kv_totals: Floats
     """For each pool: recent running requests, and the shares of a KV cache that they held."""
+    kv_batch: Floats
+    """For each instance: the batch that would fill its cache, or NaN while that is nearly empty."""
 
 
 class BatchLimit:
@@ -40,7 +44,7 @@ class BatchLimit:
         pools = layout.site.pools.values()
         self._prior = np.array([pool.model.max_batch for pool in pools], float)
         none = np.zeros(len(self._pool))
-        self.state = BatchLimitState(none, none, none, np.zeros((2, self._pools)))
+        self.state = BatchLimitState(none, none, none, np.zeros((2, self._pools)), none + np.nan)
 
     def update(self, grown: Increase, serving: ServingReadings) -> None:
         state, fresh = self.state, grown.span_s > 0
@@ -51,7 +55,7 @@ class BatchLimit:
         stands = (
             (running >= np.maximum(_AT_LIMIT * was, _LEAST_LIMIT))
             & (serving.waiting > 0)
-            & ~(kv_usage > _KV_FULL)
+            & ~(kv_usage > KV_FULL)
         )
         shown = state.stood >= _READINGS_AT_LIMIT
         stood = np.where(fresh & ~shown, (state.stood + 1) * stands, state.stood)
@@ -62,6 +66,7 @@ class BatchLimit:
             np.where(running > was, 0, stood),
             fill(serving.requests, state.requests),
             state.kv_totals * keep + [group_sum(row, self._pool, self._pools) for row in held],
+            running / np.where(serving.kv_usage > _KV_TELLING, serving.kv_usage, np.nan),
         )
 
     def most(self) -> Floats:
@@ -73,7 +78,11 @@ class BatchLimit:
         shown = np.where(state.stood >= _READINGS_AT_LIMIT, state.largest, np.nan)
         peers = group_max(shown, pool, self._pools)
         slots = fill(shown, np.where(peers >= largest, peers, guess)[pool])
-        running, kv_usage = state.kv_totals
-        by_kv = _KV_FULL * running / np.where(running > 0, kv_usage, np.nan)
-        most: Floats = np.maximum(np.fmin(slots, by_kv[pool]), 1)
+        most: Floats = np.maximum(np.fmin(slots, KV_FULL * self.cache_batch()), 1)
         return most
+
+    def cache_batch(self) -> Floats:
+        """For each instance: the batch that would fill its KV cache, if it reports that."""
+        running, kv_usage = self.state.kv_totals
+        usual = running / np.where(running > 0, kv_usage, np.nan)
+        return fill(self.state.kv_batch, usual[self._pool])

@@ -1,59 +1,75 @@
-"""Turns what engines have done into load, request sizes, missed objectives and lag.
-
-A request is judged on its mean time per token. So one that a burst of prompts has held up can
-still be saved by hurrying, and one that has had a clear run can afford to wait. Between two
-readings, the streams' mean time per token is the requests running × the time ÷ the tokens made.
-"""
+"""Turns what engines have done into load, request sizes and missed objectives."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from coldaisle.base.arrays import Floats, fill, group_mean, group_min, group_sum, missing, smooth
+from coldaisle.base.arrays import Floats, fill, group_min, group_sum, missing
 from coldaisle.config.layout import Layout
 from coldaisle.models.serving.counters import Counters, CountersState, Increase, times_each_token
 from coldaisle.models.serving.latency import USUAL_SCATTER, Engine, Mix, Objective
 from coldaisle.models.serving.lateness import late_requests
+from coldaisle.models.serving.trend import Trend, TrendState
 from coldaisle.models.snapshot import ServingReadings, Snapshot
 
-_RATE_TAU_S = 10.0
 # Memories for a change in cache hits, for request sizes, and for the shapes of tails.
 _TAUS_S = np.array([6.0, 120.0, 900.0])[:, None, None]
 # Until it has seen some, a pool's requests are taken to be this many of a typical chat request.
 _PRIOR_REQUESTS, _PRIOR_PROMPT_TOKENS, _PRIOR_OUTPUT_TOKENS = 5.0, 1000.0, 200.0
 # The last seconds' prompts count as heavier than usual beyond this many standard errors.
 _HEAVIER_SD = 2.0
-
-# The requests at risk are the short ones, which live a few seconds.
-_LATEST_S, _RECENT_S, _USUAL_S = 1.5, 3.0, 60.0
-# A gauge read twice says little of a handful of tokens: this many count as on time beside them.
-_PRIOR_TOKENS = 100.0
+# This many lengths that scatter by their own mean give that mean to within a seventh.
+_TELLING = 50.0
+_LONG_LIFE_S = 60.0
 
 
 @dataclass(frozen=True)
 class ArrivalsState:
-    requests_per_s: Floats
-    pool_rate: Floats
+    waiting: Floats
+    """For each instance, at its last reading, as is `prefilling`."""
+    prefilling: Floats
+    """The requests that run, and have had no first token."""
+    trend: TrendState
 
 
 class Arrivals:
-    """The last few seconds' request rate, at each pool's mean instance."""
+    """The request rate at each pool's mean instance."""
 
     def __init__(self, layout: Layout) -> None:
         self._pool, self._pools = layout.instance_pool, len(layout.pools)
-        self.state = ArrivalsState(missing(len(self._pool)), missing(self._pools))
+        self._waiting, self._prefilling = missing(len(self._pool)), np.zeros(len(self._pool))
+        self.trend = Trend(self._pools)
 
-    def update(self, grown: Increase, serving: ServingReadings, weight: Floats) -> Floats:
-        rate = grown.requests / np.where(grown.span_s > 0, grown.span_s, np.nan)
-        rate = smooth(self.state.requests_per_s, rate, np.exp(grown.span_s / -_RATE_TAU_S))
-        rate = np.where(np.isnan(serving.requests), np.nan, rate)
+    @property
+    def state(self) -> ArrivalsState:
+        return ArrivalsState(self._waiting, self._prefilling, self.trend.state)
+
+    @state.setter
+    def state(self, state: ArrivalsState) -> None:
+        self._waiting, self._prefilling = state.waiting, state.prefilling
+        self.trend.state = state.trend
+
+    def update(
+        self, grown: Increase, serving: ServingReadings, waiting: Floats, traffic: Floats
+    ) -> None:
+        """`traffic` is each instance's arrivals over its pool's mean.
+
+        Engines count a request when it begins, so an overload shows only in those that wait.
+        """
+        fresh = grown.span_s > 0
+        arrived = grown.requests + fill(waiting - self._waiting, 0.0)
+        self._waiting = np.where(fresh, waiting, self._waiting)
+        ended = np.where(times_each_token(serving) > 0, grown.queue_count, grown.tpot_count)
+        begun = self._prefilling + grown.joined + ended - grown.requests
+        self._prefilling = np.clip(begun, 0, fill(serving.running, 0.0))
         # Instances with no metrics are taken to get the traffic that their weights say.
-        seen = np.where(np.isnan(rate), -1, self._pool)
-        rates, weights = (group_sum(values, seen, self._pools) for values in (rate, weight))
-        usual = group_mean(weight, self._pool, self._pools)
-        self.state = ArrivalsState(rate, rates * usual / np.where(weights, weights, np.nan))
-        return self.state.pool_rate
+        arrived, watched_s, counted = (
+            group_sum(values * fresh, self._pool, self._pools)
+            for values in (arrived, traffic * grown.span_s, traffic)
+        )
+        rate = np.maximum(arrived, 0) / np.where(watched_s > 0, watched_s, np.nan)
+        self.trend.update(watched_s / np.maximum(counted, 1e-9), rate, counted)
 
 
 @dataclass(frozen=True)
@@ -131,7 +147,7 @@ class Tally:
         # Where tokens count as a request ends, those of the requests that run are taken as usual
         # ones, half-way through. Which they really are changes as they come and go.
         output_at_end = at_end & (times_each_token(serving) == 0)
-        unseen = 2 * np.minimum(grown.requests, grown.stream_s / _USUAL_S)
+        unseen = 2 * np.minimum(grown.requests, grown.stream_s / _LONG_LIFE_S)
         return grown, Served(
             span_s=grown.span_s,
             requests=grown.requests,
@@ -148,62 +164,39 @@ class Tally:
         )
 
     def _mix(self, totals: Floats) -> Mix:
-        (recent, usual, slow), counted = (Increase(*rows[:-1]) for rows in totals), totals[:, -1]
+        slow, counted = Increase(*totals[-1, :-1]), totals[:, -1]
 
-        def mean(total: Floats, count: Floats, prior: Floats | float) -> Floats:
-            return np.maximum((total + _PRIOR_REQUESTS * prior) / (count + _PRIOR_REQUESTS), 1)
+        def mean(
+            total: Floats, count: Floats, prior: Floats | float, weight: Any = _PRIOR_REQUESTS
+        ) -> Floats:
+            size: Floats = np.maximum((total + weight * prior) / (np.maximum(count, 0) + weight), 1)
+            return size
 
         def scatter(count: Floats, tokens: Floats, squares: Floats) -> Floats:
             return mean(count**2 * squares / np.maximum(tokens, 1) ** 2, count, USUAL_SCATTER)
 
+        def sized(tokens: Floats, count: Floats, prior: float, weight: Floats) -> Floats:
+            """The usual memory's mean, drawn toward the slow one's by so many requests."""
+            return mean(tokens[1], count[1], mean(tokens[2], count[2], prior), weight)
+
+        every = Increase(*totals[:, :-1].swapaxes(0, 1))
         spread = scatter(slow.computed_count, slow.computed_sum, slow.computed_squares)
-        computed = mean(usual.prompt_tokens - usual.cached_tokens, counted[1], _PRIOR_PROMPT_TOKENS)
+        telling, computed_tokens = _TELLING * spread, every.prompt_tokens - every.cached_tokens
+        computed = sized(computed_tokens, counted, _PRIOR_PROMPT_TOKENS, telling)
         # Hits can vanish at once, as when a router restarts or a system prompt changes.
-        lately = mean(recent.prompt_tokens - recent.cached_tokens, counted[0], computed)
+        lately = mean(computed_tokens[0], counted[0], computed, _PRIOR_REQUESTS * spread)
         chance = _HEAVIER_SD * computed * np.sqrt((spread - 1) / (2 * counted[0] + _PRIOR_REQUESTS))
+        # Tokens are made all through a request's life, so a mean must span many lives.
+        lives = _TELLING * slow.stream_s / _TAUS_S[-1, 0]
         return Mix(
             np.maximum(computed, lately - chance),
-            mean(usual.output_tokens, usual.requests, _PRIOR_OUTPUT_TOKENS),
+            sized(
+                every.output_tokens,
+                every.requests - every.joined,
+                _PRIOR_OUTPUT_TOKENS,
+                _TELLING + lives / 10,
+            ),
             spread,
-            mean(usual.prompt_tokens, counted[1], _PRIOR_PROMPT_TOKENS),
+            sized(every.prompt_tokens, counted, _PRIOR_PROMPT_TOKENS, telling),
             scatter(slow.prompt_count, slow.prompt_sum, slow.prompt_squares),
         ).take(self._pool)
-
-
-@dataclass(frozen=True)
-class LagState:
-    usual_tokens: Floats
-    usual_stream_s: Floats
-    lag_s: Floats
-    latest: Floats
-    """Tokens, and stream seconds. A page may change less often than it is read."""
-
-
-class Lag:
-    def __init__(self, count: int) -> None:
-        self.state = LagState(
-            np.zeros(count), np.zeros(count), np.zeros(count), np.zeros((2, count))
-        )
-
-    def update(self, grown: Increase, serving: ServingReadings) -> tuple[Floats, Floats]:
-        """Seconds a token over the usual, negative if ahead; and in all, just now.
-
-        Both are 0 where they cannot be seen.
-        """
-        state = self.state
-        seen = (grown.stream_s > 0) & (
-            (times_each_token(serving) > 0) | ~(serving.counts_at_end > 0)
-        )
-        span_s, tokens, stream_s = np.where(
-            seen, (grown.span_s, grown.output_tokens, grown.stream_s), 0.0
-        )
-        keep = np.exp(span_s / -_USUAL_S)
-        usual_tokens = state.usual_tokens * keep + tokens
-        usual_stream_s = state.usual_stream_s * keep + stream_s
-        usual_s = usual_stream_s / np.maximum(usual_tokens, 1)
-        latest_s = (stream_s - usual_s * tokens) / (tokens + _PRIOR_TOKENS)
-        lag_s: Floats = latest_s + (state.lag_s - latest_s) * np.exp(span_s / -_RECENT_S)
-        latest = state.latest * np.exp(span_s / -_LATEST_S) + (tokens, stream_s)
-        self.state = LagState(usual_tokens, usual_stream_s, lag_s * seen, latest)
-        token_s = (latest[1] + _PRIOR_TOKENS * usual_s) / (latest[0] + _PRIOR_TOKENS)
-        return self.state.lag_s, token_s * (seen & (usual_tokens > _PRIOR_TOKENS))

@@ -1,32 +1,40 @@
 """Latency of a continuously batching engine, by clock and load.
 
 An iteration is one decode step for the whole batch, plus the prefill of any new prompts. Prefill
-is compute-bound and goes as 1/clock. Decode is memory-bound, and slows only near the knee.
+is mostly compute-bound. Decode is memory-bound, and slows only near the knee. `Pacing` takes NumPy
+arrays or CasADi symbols, so the plan and the fast loop judge latency by the same equations.
 """
 
-import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from coldaisle.base.arrays import Floats, Ints
-from coldaisle.base.compiled import Matrices, Rows, inlined, kernel
+from coldaisle.base.arrays import Bools, Floats, Ints
+from coldaisle.base.compiled import inlined
+from coldaisle.base.symbols import exponential, larger, logarithm
 from coldaisle.config.layout import Layout
 
 USUAL_SCATTER = 2.0
 """A length's second moment over its squared mean, where no engine reports it: an exponential's."""
-# A least-connections router spares an instance that is held up, which bounds a run of bad luck.
-_MOST_MET = 10.0
+USUAL_CAUTION = 2.5
+"""The deviations that leave 0.6% in a normal tail, which is about the usual miss budget."""
+# Before anything is learned, each lies between the published sweeps of an A100 and an RTX PRO 6000.
+_PREFILL_BOUND, _SLOWDOWN_BEND = 0.9, 4.0
+# The requests that miss are the short ones. In a production chat trace, 2% are under this share of
+# the mean.
+_SHORT_OUTPUT = 0.125
 _LONG_PROMPT = 4.0
+# As shares of a request's life: how far ahead the batch is judged, and how long a change of clock
+# takes to tell on it. Chosen on simulated halls 0-3.
+_AHEAD_LIVES, _REACTION_LIVES = 0.5, 0.1
+# The share of the time to first token that may go on waiting for a place in the batch.
+_QUEUE_SHARE = 0.5
+# At the usual caution, this leaves about the usual miss budget in an exponential tail.
+_WAIT_TAIL = 2.0
 _CLOCK_GRID = np.linspace(0, 1, 12)[:, None]
 _MAX_UTILIZATION = 0.98
-# A queue that is nearly always busy shows no misses until a small burst makes it miss everything.
-_MOST_PREFILL_SHARE = 0.8
 _NO_OBJECTIVE_S = 1e6
-_LEAST_BATCH, _MOST_BATCH = 0.05, 2048.0
-_HALVINGS = 9
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,10 @@ class Engine(_PerInstance):
     knee_clock: Floats
     most_batch: Floats = field(default_factory=lambda: np.array(np.inf))
     """The requests that it can run at once."""
+    prefill_bound: Floats = field(default_factory=lambda: np.array(_PREFILL_BOUND))
+    """The share of prefill that takes 1 / clock."""
+    slowdown_bend: Floats = field(default_factory=lambda: np.array(_SLOWDOWN_BEND))
+    """The higher, the nearer the knee decode begins to slow."""
 
     @classmethod
     def prior(cls, layout: Layout) -> Self:
@@ -61,6 +73,8 @@ class Engine(_PerInstance):
             np.array([m.decode_slowdown_at_knee for m in models])[pool],
             layout.per_gpu(lambda gpu: gpu.model.knee_clock)[layout.instance_first_gpu],
             np.array([m.max_batch for m in models], float)[pool],
+            np.full(len(pool), _PREFILL_BOUND),
+            np.full(len(pool), _SLOWDOWN_BEND),
         )
 
 
@@ -108,29 +122,37 @@ class Mix(_PerInstance):
     """The prompt with its hits, if that is more."""
     whole_scatter: Floats = field(default_factory=lambda: np.array(USUAL_SCATTER))
 
-    def uncached(self) -> Self:
-        whole = self.whole_tokens > self.prompt_tokens
+    @property
+    def cached(self) -> Bools:
+        """Whether a tenth or more of its prompts are cache hits."""
+        return self.prompt_tokens < 0.9 * self.whole_tokens
+
+    def with_hits_lost(self, share: Any) -> Self:
+        """A negative share gains hits."""
+        hits = larger(self.whole_tokens - self.prompt_tokens, 0)
         return replace(
-            self,
-            prompt_tokens=np.where(whole, self.whole_tokens, self.prompt_tokens),
-            scatter=np.where(whole, self.whole_scatter, self.scatter),
+            self, prompt_tokens=larger(self.prompt_tokens + share * hits, self.prompt_tokens / 2)
         )
 
     def whole_spread(self) -> Floats:
         """Of the logarithm of whole prompts' lengths, which are taken as lognormal."""
-        return np.sqrt(np.log(np.maximum(self.whole_scatter, 1.01)))
+        spread: Floats = logarithm(larger(self.whole_scatter, 1.01)) ** 0.5
+        return spread
 
     def short_share(self) -> Floats:
-        """Of the mean prompt, the length that one in twenty falls short of."""
+        """Of the mean prompt, the length that one in four falls short of."""
         spread = self.whole_spread()
-        return np.exp(-1.645 * spread - spread**2 / 2)
+        share: Floats = exponential(-0.67 * spread - spread**2 / 2)
+        return share
 
     def whole_prefill_s(self, prefill_s_per_token: Floats) -> Floats:
         """At top clock, as if nothing were cached. A long prompt's allowance is a multiple of it.
 
-        Attention makes a token after a long cached prefix cost up to twice its prompt's mean.
+        Attention makes a token after a long cached prefix cost about 1.5 times its prompt's mean.
         """
-        tokens = (np.maximum(self.whole_tokens, self.prompt_tokens) + self.prompt_tokens) / 2
+        tokens: Floats = (
+            2 * larger(self.whole_tokens, self.prompt_tokens) + self.prompt_tokens
+        ) / 3
         return prefill_s_per_token * tokens
 
 
@@ -152,11 +174,24 @@ class Objective(_PerInstance):
         ).take(layout.instance_pool)
 
 
-def knee_nearness(clock: Floats, knee_clock: Floats) -> Floats:
-    """0 at top clock, 1 at the knee: the share of its full slowdown that decode suffers."""
-    slowed = (1 - clock) / (1 - knee_clock)
-    nearness: Floats = slowed * (slowed**2) ** 2
-    return nearness
+@dataclass(frozen=True)
+class Reserve(_PerInstance):
+    """What an instance must be ready for, beyond its mean load."""
+
+    caution: Any
+    """How many deviations."""
+    surge_per_s: Any = 0.0
+    """One deviation of a sudden rise in its arrivals, beyond chance."""
+    peers: Any = 1.0
+    """The instances in service, which take one another's overflow."""
+    period_s: Any = 0.0
+    """Until the next decision."""
+
+
+def slowness(clock: Floats, knee_clock: Floats) -> Floats:
+    """0 at top clock and 1 at the knee. It stays just over 0, where its powers have a slope."""
+    share: Floats = (((1 - clock) / (1 - knee_clock)) ** 2 + 1e-8) ** 0.5
+    return share
 
 
 @dataclass(frozen=True)
@@ -165,15 +200,15 @@ class Pacing:
 
     A batch of B requests of n tokens is renewed at B / n requests a step, each with prefill S:
 
-        step = (a + b B) (1 + k ((1 - f) / (1 - f_knee))⁵)
-        TPOT = step + B S / n,  with S = p × prompt / f
+        step = (a + b B) (1 + k ((1 - f) / (1 - f_knee))^bend)
+        TPOT = step + B S / n,  with S = p × prompt × (1 - bound + bound / f)
     """
 
     clock: Floats
     empty_step_s: Floats
     step_s_per_request: Floats
     prompt_s: Floats
-    prefill_s_per_request: Floats
+    output_tokens: Floats
     scatter: Floats
     shortest_s: Floats
     """The unloaded prefill of a short prompt, which is what its allowance goes by."""
@@ -181,14 +216,15 @@ class Pacing:
 
     @classmethod
     def at(cls, engine: Engine, mix: Mix, clock: Floats) -> Self:
-        stretch = 1 + engine.slowdown_at_knee * knee_nearness(clock, engine.knee_clock)
-        prompt_s = engine.prefill_s_per_token * mix.prompt_tokens / clock
+        nearness = slowness(clock, engine.knee_clock) ** engine.slowdown_bend
+        stretch = 1 + engine.slowdown_at_knee * nearness
+        prefill_stretch = 1 + engine.prefill_bound * (1 / clock - 1)
         return cls(
             clock,
             engine.decode_s * stretch,
             engine.decode_s_per_request * stretch,
-            prompt_s,
-            prompt_s / mix.output_tokens,
+            engine.prefill_s_per_token * mix.prompt_tokens * prefill_stretch,
+            mix.output_tokens,
             mix.scatter,
             mix.whole_prefill_s(engine.prefill_s_per_token) * mix.short_share(),
             engine.most_batch,
@@ -199,116 +235,75 @@ class Pacing:
         """At candidate clocks from the knee to the top."""
         return cls.at(engine, mix, engine.knee_clock + (1 - engine.knee_clock) * _CLOCK_GRID)
 
+    @property
+    def token_s_per_request(self) -> Floats:
+        """What each request of a steady batch adds to every stream's time per token."""
+        return self.step_s_per_request + self.prompt_s / self.output_tokens
+
     def tpot_s(self, batch: Floats) -> Floats:
-        return self.empty_step_s + batch * (self.step_s_per_request + self.prefill_s_per_request)
+        return self.empty_step_s + batch * self.token_s_per_request
+
+    def life_s(self, batch: Floats) -> Floats:
+        return self.output_tokens * self.tpot_s(batch)
+
+    def requests_per_s(self, batch: Floats) -> Floats:
+        """What a steady batch serves."""
+        return batch / self.life_s(batch)
 
     def breaking_batch(self, objective: Objective) -> Floats:
         """The batch at which the mean time per token is the objective."""
-        per_request_s = self.step_s_per_request + self.prefill_s_per_request
-        return (objective.tpot_s - self.empty_step_s) / per_request_s
+        return (objective.tpot_s - self.empty_step_s) / self.token_s_per_request
 
     def saturating_batch(self) -> Floats:
         """The batch at which the fixed part of a step is down to a tenth of the time."""
-        return 9 * self.empty_step_s / (self.step_s_per_request + self.prefill_s_per_request)
-
-    def prefill_share(self, batch: Floats) -> Floats:
-        return batch * self.prefill_s_per_request / self.tpot_s(batch)
+        return 9 * self.empty_step_s / self.token_s_per_request
 
     def steady_batch(self, tokens_per_s: Floats) -> Floats:
         """Little's law, B = λ n TPOT(B), solved for B. Very large once it cannot keep up."""
-        used = tokens_per_s * (self.step_s_per_request + self.prefill_s_per_request)
+        used = tokens_per_s * self.token_s_per_request
         return tokens_per_s * self.empty_step_s / np.maximum(1 - used, 1 - _MAX_UTILIZATION)
 
-    def strain(self, objective: Objective, caution: Floats, batch: Floats) -> Floats:
-        """An unlucky request's latency over its objective: at most 1 keeps the objective."""
-        strain: Floats = _strain(self._terms, _aims(objective, caution), batch)
-        return strain
+    def strains(self, objective: Objective, reserve: Reserve, batch: Any) -> tuple[Any, Any, Any]:
+        """At a steady batch. See `strains`."""
+        aims = (*vars(objective).values(), *vars(reserve).values())
+        return strains(tuple(vars(self).values()), aims, batch, self.requests_per_s(batch), 0.0)
 
-    def slowest_clock(self, objective: Objective, caution: Floats, batch: Floats) -> Floats:
-        """On a grid: where the strain falls to 1. The knee if it always holds, the top if never."""
-        batch = np.maximum(batch, 1, out=np.empty_like(self.clock))
-        return _slowest_clock(self._tables, np.array(_aims(objective, caution)), batch)
-
-    def largest_batch(self, objective: Objective, caution: Floats) -> Floats:
-        """On a grid: where the strain rises to 1."""
-        return _largest_batch(self._tables, np.array(_aims(objective, caution)))
-
-    @property
-    def _terms(self) -> tuple[Floats, ...]:
-        return tuple(getattr(self, name) for name in self.__dataclass_fields__)
-
-    @cached_property
-    def _tables(self) -> Floats:
-        return np.array(np.broadcast_arrays(*self._terms))
-
-
-def _aims(objective: Objective, caution: Floats) -> tuple[Floats, ...]:
-    return objective.ttft_s, objective.ttft_prefill_multiple, objective.tpot_s, caution
+    def strain(self, objective: Objective, reserve: Reserve, batch: Floats) -> Floats:
+        """The worst of them."""
+        worst: Floats = np.max(np.broadcast_arrays(*self.strains(objective, reserve, batch)), 0)
+        return worst
 
 
 @inlined
-def _strain(pacing: tuple[Any, ...], aims: tuple[Any, ...], batch: Any) -> Any:
-    """For arrays, or for a kernel's numbers.
+def strains(
+    pacing: tuple[Any, ...], aims: tuple[Any, ...], batch: Any, rate: Any, queued: Any
+) -> tuple[Any, Any, Any]:
+    """Of time per token, time to first token and places in the batch. At most 1 keeps each.
 
-    Unlucky is `caution` spreads above the mean. A request meets about B prefills in its life,
-    so its time per token scatters by S √(c B) / n, where c is the prompts' scatter and B levels
-    off at `_MOST_MET`. Its first token waits as in an M/G/1 queue, c S ρ / 2(1 - ρ), and is
-    tightest for the longest prompt that has no extra allowance, or else for a short one. The batch
-    itself scatters by √B, and must leave a place free.
+    The tuples are the fields of a `Pacing`, and of an `Objective` and a `Reserve`. The batch moves
+    toward what `rate` will make it, and all is judged `caution` deviations on the unlucky side.
+
+    Prefill takes a share ρ = λ S of the time. Over a short request's n tokens that share scatters
+    by √(ρ c S / n τ), where c is the prompts' scatter. A first token waits as in an M/G/1 queue,
+    c S ρ / 2(1 - ρ), and is tightest for the longest prompt that has no extra allowance.
     """
-    clock, empty_step_s, step_s_per_request, prompt_s, prefill_s, scatter, shortest_s, most = pacing
-    ttft_s, prefill_multiple, tpot_s, caution = aims
-    step_s = empty_step_s + batch * step_s_per_request
-    others_s = batch * prefill_s
-    spread_s = prefill_s * np.sqrt(scatter * batch * _MOST_MET / (batch + _MOST_MET))
-    # ρ / (1 - ρ) is prefill time over decode time.
-    wait_s = scatter / 2 * prompt_s * others_s / step_s
-    ttft_s = np.maximum(ttft_s, prefill_multiple * shortest_s)
-    own_s = np.minimum(
-        ttft_s / (np.maximum(prefill_multiple, 1e-9) * clock), _LONG_PROMPT * prompt_s
+    clock, empty_step_s, step_s_per_request, prompt_s, tokens, scatter, shortest_s, most = pacing
+    ttft_s, prefill_multiple, tpot_s, caution, surge_per_s, peers, period_s = aims
+    token_s = empty_step_s + batch * (step_s_per_request + prompt_s / tokens)
+    life_s = tokens * token_s
+    ahead_s, reaction_s = period_s + _AHEAD_LIVES * life_s, period_s + _REACTION_LIVES * life_s
+    growth = (rate - batch / life_s) / (1 / ahead_s + empty_step_s / (token_s * life_s))
+    chance = (2 * rate * reaction_s / peers + 1e-9) ** 0.5
+    held = batch + growth + caution * (surge_per_s * period_s + chance)
+
+    step_s = empty_step_s + held * step_s_per_request
+    busy = (rate + caution * surge_per_s) * prompt_s
+    lumps = busy / (1 + _SHORT_OUTPUT * tokens * tpot_s / (scatter * prompt_s))
+    wait_s = scatter * prompt_s / 2 * logarithm(1 + busy * exponential(_WAIT_TAIL * caution))
+    ttft_s = larger(ttft_s, prefill_multiple * shortest_s)
+    own_s = -larger(-ttft_s / (prefill_multiple * clock + 1e-9), -_LONG_PROMPT * prompt_s)
+    return (
+        busy + step_s / tpot_s + caution * lumps**0.5,
+        busy + ((own_s + 2 * step_s) * (1 - busy) + wait_s) / ttft_s,
+        (held + queued) / (most + _QUEUE_SHARE * ttft_s * rate),
     )
-    tpot = (step_s + others_s + caution * spread_s) / tpot_s
-    ttft = (own_s + 2 * step_s + caution / 3 * wait_s) / ttft_s
-    busy = others_s / ((step_s + others_s) * _MOST_PREFILL_SHARE)
-    full = (batch + caution / 3 * np.sqrt(batch)) / most
-    return np.maximum(np.maximum(tpot, ttft), np.maximum(busy, full))
-
-
-@inlined
-def _strain_at(p: Floats, aims: Floats, row: int, i: int, batch: float) -> Any:
-    t = p[:, row, i]
-    pacing = t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7]
-    return _strain(pacing, (aims[0, i], aims[1, i], aims[2, i], aims[3, i]), batch)
-
-
-@kernel
-def _slowest_clock(pacing: Matrices, aims: Rows, batch: Rows) -> Floats:
-    rows, count = batch.shape
-    strain, clock = np.empty(batch.shape), np.empty(count)
-    for row in range(rows):
-        for i in range(count):
-            strain[row, i] = _strain_at(pacing, aims, row, i, batch[row, i])
-    for i in range(count):
-        steps = 0.0
-        for row in range(rows - 1):
-            failing = (strain[row, i] - 1) / max(strain[row, i] - strain[row + 1, i], 1e-12)
-            steps += min(max(failing, 0.0), 1.0)
-        knee, second = pacing[0, 0, i], pacing[0, 1, i]
-        clock[i] = min(knee + steps * (second - knee), 1.0)
-    return clock
-
-
-@kernel
-def _largest_batch(pacing: Matrices, aims: Rows) -> Floats:
-    _, rows, count = pacing.shape
-    batch = np.empty((rows, count))
-    for row in range(rows):
-        for i in range(count):
-            batch[row, i] = math.sqrt(_LEAST_BATCH * _MOST_BATCH)
-        factor = math.sqrt(_MOST_BATCH / _LEAST_BATCH)
-        for _ in range(_HALVINGS):
-            factor = math.sqrt(factor)
-            for i in range(count):
-                strained = _strain_at(pacing, aims, row, i, batch[row, i]) > 1
-                batch[row, i] *= 1 / factor if strained else factor
-    return batch

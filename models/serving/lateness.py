@@ -16,6 +16,13 @@ from coldaisle.models.snapshot import LatencyCounters, ServingReadings, Steering
 # Twenty equally likely requests stand for all.
 _SHARES = (np.arange(20)[:, None] + 0.5) / 20
 _DEVIATIONS = np.vectorize(NormalDist().inv_cdf)(_SHARES)
+# Outputs' lengths, over their mean, are taken as lognormal with a production chat trace's spread.
+_LENGTH_SD = 0.85
+# So few live within one reading. The scatter is widened for its skew. Both fitted on halls 0-3.
+_FLEETING, _SKEW = 0.05, 1.1
+_NODES = np.linspace(-3.5, 2.5, 13)
+_LENGTH_SHARES = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
+_LENGTHS = np.exp(_LENGTH_SD * _NODES - _LENGTH_SD**2 / 2)[:, None]
 _LOGISTIC = 1.702
 """A logistic curve of this slope is within 0.01 of the normal one, and has the heavier tail."""
 
@@ -31,9 +38,10 @@ def late_requests(
     clock: Floats,
 ) -> Floats:
     """For each instance. `usual` is its pool's growth over the last minutes."""
-    # The engine never sees the wait in the router. It is taken as exponential, and its mean is of
-    # past requests, so it counts only while some still wait.
-    router_s = np.where(steering.queued > 0, np.fmax(steering.queue_s, 0), 0) + 1e-3
+    # The engine never sees the wait in the router. It is taken as exponential, and it counts only
+    # while some still wait: the router's mean is of past requests, and its queue is of the present.
+    ahead_s = steering.queued * usual.span_s / np.maximum(usual.requests, 1)
+    router_s = np.where(steering.queued > 0, np.fmax(steering.queue_s, ahead_s), 0) + 1e-3
     in_router = grown.requests * np.exp(-objective.ttft_s / router_s)
     first = _over(
         objective.ttft_s - router_s,
@@ -49,15 +57,19 @@ def late_requests(
     long_share = _normal_tail(np.log(least_long) / spread + spread / 2)
     over_share = (usual.ttft_over_lower + 1) / (usual.requests + 1)
     excused = np.minimum(long_share / over_share, 1) * (usual.queue_count > 0)
-    first = np.maximum(first * (1 - excused), by_waits)
+    untimed = 1 - serving.ttft.count / np.maximum(serving.requests, 1)
+    first = np.maximum(first * (1 - excused), by_waits * np.fmax(excused, untimed))
 
-    rest = _over(
-        objective.tpot_s,
-        serving.tpot,
-        (grown.tpot_over_lower, grown.tpot_over_upper),
-        (usual.tpot_over_lower, usual.tpot_over_upper),
+    paced = _late_by_pace(
+        grown, serving, mix, objective, prefill_s_per_token * mix.prompt_tokens / clock
     )
-    rest = np.where(times_each_token(serving), _late_by_gaps(grown, rest, mix, objective), rest)
+    made = grown.tpot_count / mix.output_tokens
+    between = np.clip(paced * grown.tpot_count, grown.tpot_over_upper, grown.tpot_over_lower)
+    rest = np.where(
+        times_each_token(serving),
+        paced * (made + _FLEETING * np.maximum(grown.requests - made, 0)),
+        between,
+    )
     late: Floats = np.where(grown.span_s > 0, in_router + first + rest, 0.0)
     return late
 
@@ -95,30 +107,38 @@ def _late_by_waits(
     length = np.exp(spread * _DEVIATIONS - spread**2 / 2)
     allowed_s = length * objective.ttft_prefill_multiple * mix.whole_prefill_s(prefill_s_per_token)
     own_s = length * mix.prompt_tokens * prefill_s_per_token / clock
+    # It also takes part in the step that is under way, and in its own.
+    own_s += 2 * usual.tpot_sum_s / np.maximum(usual.tpot_count, 1)
     left_s = np.maximum(np.maximum(allowed_s, objective.ttft_s) - own_s, 1e-3)
     usual_counts = usual.queue_over_lower, usual.queue_over_upper
     waited = _over(left_s, edges, (grown.queue_over_lower, grown.queue_over_upper), usual_counts)
-    # Past the upper edge the tail is taken as exponential, with all the time that is left over.
-    between_s = (usual.queue_over_lower - usual.queue_over_upper) * edges.lower_s
-    upper_s = np.fmin(edges.upper_s, 1e6)
-    beyond_s = (usual.queue_sum_s - between_s) / (usual.queue_over_upper + 1e-9) - upper_s
-    late: Floats = waited * np.exp(np.fmin(upper_s - left_s, 0) / np.fmax(beyond_s, 1e-3))
+    # Past the upper edge, one wait is all the time that is left over, and many are exponential.
+    between_s = (grown.queue_over_lower - grown.queue_over_upper) * edges.lower_s
+    upper_s, count = np.fmin(edges.upper_s, 1e6), np.maximum(grown.queue_over_upper, 1)
+    beyond_s = np.fmax((grown.queue_sum_s - between_s) / count - upper_s, 1e-3)
+    late: Floats = waited * np.exp(-((np.fmax(left_s - upper_s, 0) / beyond_s) ** (1 + 3 / count)))
     return fill(late.mean(axis=0), 0.0)
 
 
-def _late_by_gaps(grown: Increase, slow_gaps: Floats, mix: Mix, objective: Objective) -> Floats:
-    """A long gap makes no request late by itself: a request is judged on the mean of its own.
+def _late_by_pace(
+    grown: Increase, serving: ServingReadings, mix: Mix, objective: Objective, prompt_s: Floats
+) -> Floats:
+    """The share of requests whose own mean time per token was over the objective.
 
-    That mean scatters about the reading's by how many long gaps it happens to meet, so short
-    requests are most at risk. Their lengths are taken as exponential.
+    That mean scatters about the reading's by how many prefills the request happens to meet, so
+    short requests are most at risk. Long ones may outlast a slow reading, so this errs high.
     """
-    gaps = np.maximum(grown.tpot_count, 1)
-    mean_s, slow = grown.tpot_sum_s / gaps, slow_gaps / gaps
-    tokens = np.maximum(-np.log(_SHARES) * mix.output_tokens, 1)
-    scatter_s = objective.tpot_s * np.sqrt(slow * (1 - slow) / tokens) + 1e-6
-    share = _normal_tail((objective.tpot_s - mean_s) / scatter_s).mean(axis=0)
-    late: Floats = share * grown.tpot_count / mix.output_tokens
-    return late
+    mean_s = grown.tpot_sum_s / np.maximum(grown.tpot_count, 1)
+    # A request's own mean is counted only at its end. The gauge and the tokens show the present.
+    gauged_s = grown.stream_s / np.maximum(grown.output_tokens, 1)
+    by_gauge = (times_each_token(serving) == 0) & ~(serving.counts_at_end > 0)
+    mean_s = np.where(by_gauge, (mean_s + gauged_s) / 2, mean_s)
+    tokens = np.maximum(_LENGTHS * mix.output_tokens, 1)
+    busy = np.minimum(grown.requests * prompt_s / np.maximum(grown.span_s, 1e-9), 1)
+    scatter_s = (
+        _SKEW * mean_s * np.sqrt(busy / (1 + tokens * mean_s / (mix.scatter * prompt_s))) + 1e-6
+    )
+    return fill(_LENGTH_SHARES @ _normal_tail((objective.tpot_s - mean_s) / scatter_s), 0.0)
 
 
 def _normal_tail(deviations: Floats) -> Floats:

@@ -143,7 +143,7 @@ def test_with_clocks_alone_heat_and_budgets_are_still_kept():
 def test_with_cooling_alone_the_plan_counts_on_no_slower_clock():
     rig = Rig(changes={**NO_ROUTER, "control.levers": ("setpoint", "fan")})
     decision = rig.run(130)
-    planned_w = rig.controller.state.agenda.plan.power_w[:, 0].sum()
+    planned_w = rig.controller.state.tracker.plan.power_w[:, 0].sum()
     assert planned_w == pytest.approx(decision.screened.gpus.power_w.sum(), rel=0.08)
     assert (decision.proposal.why == Why.NO_LEVER).all()
 

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from coldaisle.accounts.saving.draws import DRAWS, normal, uniform
+from coldaisle.accounts.saving.draws import DRAWS, normal
 from coldaisle.base.arrays import Floats, Ints, group_mean
 from coldaisle.config.layout import Layout
 from coldaisle.models.beliefs import Beliefs
-from coldaisle.models.gpu.power import PowerCurve, work_share
-from coldaisle.models.serving.latency import Mix, Objective, Pacing
+from coldaisle.models.gpu.power import PowerCurve
+from coldaisle.models.serving.latency import Mix, Objective, Pacing, Reserve
+from coldaisle.models.serving.search import slowest_clock
 
 # Feedback from missed objectives moves the controller's caution, and shadow mode has none.
-_IDLE_DROP = 0.4
-"""An idle H100 draws this much less when it is locked low. Other cards may differ by half."""
 _LOG_CAUTION_SD = 0.4
 _AT_ONCE = 50_000
 """GPUs times draws. All of a large hall's at once would add 20 MB to the gateway."""
@@ -81,29 +80,14 @@ class Traffic:
             return type(table)(*(flat(getattr(table, field.name)) for field in fields(table)))
 
         grid = Pacing.on_grid(flattened(self.beliefs.engine), flattened(self.mix))
-        batch = grid.steady_batch(flat(self.tokens_per_s(weight)))
+        rate = flat(self.tokens_per_s(weight) / self.mix.output_tokens)
+        reserve = Reserve(flat(caution), period_s=self.layout.site.control.period_s)
         objective = flattened(Objective.of(self.layout))
-        return grid.slowest_clock(objective, flat(caution), batch).reshape(DRAWS, -1)
+        return slowest_clock(grid, objective, reserve, rate).reshape(DRAWS, -1)
 
     def power_w(self, weight: Floats, clock: Floats) -> Floats:
         """Of each of an instance's GPUs."""
-        layout, first = self.layout, self.layout.instance_first_gpu
         pacing = Pacing.at(self.beliefs.engine, self.mix, clock)
-        batch = pacing.steady_batch(self.tokens_per_s(weight)) + 1e-9
-        curve = PowerCurve(*(table[:, first] for table in vars(self.beliefs.curve).values()))
-        full_w, lowness = (
-            layout.gpu_max_w[first] * curve.share(clock),
-            (1 - clock) / (1 - curve.knee_clock),
-        )
-        idle_w = layout.gpu_idle_w[first] * (1 - _IDLE_DROP * (0.5 + uniform("idle")) * lowness)
-        return serving_gpu_w(pacing, batch, self.beliefs.decode_power, full_w, idle_w)
-
-
-def serving_gpu_w(
-    pacing: Pacing, batch: Floats, decode_power: Floats, full_w: Floats, idle_w: Floats
-) -> Floats:
-    """`full_w` is its most at that clock. With a Poisson batch, it is idle exp(-B) of the time."""
-    busy = -np.expm1(-batch)
-    work = work_share(decode_power, batch / busy, pacing.prefill_share(batch / busy))
-    power_w: Floats = busy * full_w * work + (1 - busy) * idle_w
-    return power_w
+        share = self.beliefs.power.mean(pacing, pacing.steady_batch(self.tokens_per_s(weight)))
+        power_w: Floats = share * self.layout.gpu_max_w[self.layout.instance_first_gpu]
+        return power_w

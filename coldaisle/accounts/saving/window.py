@@ -62,7 +62,7 @@ class Knowledge:
 
     @classmethod
     def of(cls, state: ControllerState) -> Self:
-        return cls(state.adapter, state.serving.pace.caution, state.agenda.plan)
+        return cls(state.adapter, state.account.caution, state.tracker.plan)
 
 
 class RecordedKnowledge:

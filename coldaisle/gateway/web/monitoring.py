@@ -120,12 +120,16 @@ def _process(board: LiveState, release: str) -> Iterator[Metric]:
 
 
 def _hall(frame: Frame) -> Iterator[Metric]:
-    layout, decision, agenda = frame.layout, frame.decision, frame.controller.agenda
+    layout, decision, tracker = frame.layout, frame.decision, frame.controller.tracker
     screened, thermal, trusted = decision.screened, decision.thermal, ~np.isnan(frame.margin_k)
     least_k = np.fmin.reduce(frame.margin_k, initial=np.nan)
     for name, meaning, value in (
-        ("plan_solved", "1 if the last plan was solved.", bool(agenda.plan and not agenda.failing)),
-        ("plan_failing", "1 if the last plan failed.", agenda.failing),
+        (
+            "plan_solved",
+            "1 if the last plan was solved.",
+            bool(tracker.plan and not tracker.failing),
+        ),
+        ("plan_failing", "1 if the last plan failed.", tracker.failing),
         ("model_distrusted", "1 while the controller has let go.", decision.proposal.hand_back),
         ("gpu_power_watts", "Draw of all the GPUs.", frame.gpu_power_w),
         ("gpu_least_margin_celsius", "The least margin to throttling.", least_k),

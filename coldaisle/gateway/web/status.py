@@ -237,7 +237,7 @@ def _concerns(frame: Frame) -> list[View]:
                 add(level, text, codes == alarm, names)
     if decision.proposal.hand_back:
         found.append(_concern("critical", "handed back: the controller distrusts its own model"))
-    if frame.controller.agenda.failing:
+    if frame.controller.tracker.failing:
         found.append(_concern("warning", "the planner is failing"))
     return found
 

@@ -9,9 +9,10 @@ import numpy as np
 from coldaisle.base.arrays import Floats, group_mean, group_min
 from coldaisle.config.layout import Layout
 from coldaisle.config.priors import GpuModel, PoolModel
-from coldaisle.models.gpu.power import PowerCurve, work_share
+from coldaisle.models.gpu.power import PowerCurve
 from coldaisle.models.serving.demand import Tally
 from coldaisle.models.serving.latency import Engine, Mix, Pacing
+from coldaisle.models.serving.power import BATCH_POWER, ServingPower
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.studies.calibration.fit import (
     Fit,
@@ -198,17 +199,20 @@ class ServingFit:
         gpu, decode_power = site.gpu_types[gpu_type], site.pools[name].model.decode_power
         if site.pools[name].phase == "decode":
             windows = replace(windows, prompt_per_s=0 * windows.prompt_per_s)
-        prefill_share = windows.pacing(timing, gpu.model.knee_clock).prefill_share(windows.batch)
+        pacing = windows.pacing(timing, gpu.model.knee_clock)
+        pacing = replace(pacing, clock=np.maximum(windows.clock, gpu.model.knee_clock))
 
         def residuals(at: Mapping[str, Any]) -> Floats:
-            share = _curve(gpu.model, at).share(windows.clock)
-            share = share * work_share(at["decode_power"], windows.batch, prefill_share)
-            error_w: Floats = windows.power_w - at["full_power"] * gpu.max_power_w * share
+            curve = vars(_curve(gpu.model, at)).values()
+            draws = at["full_power"], at["decode_power"], at["batch_power"], at["knee_power"]
+            share = ServingPower(*curve, *draws, 0, 0).busy(pacing, windows.batch)
+            error_w: Floats = windows.power_w - gpu.max_power_w * share
             return error_w
 
         remedy = "a journal of hours under light and heavy load"
         unknowns = _curve_unknowns(gpu.model, windows.clock)
         unknowns.append(Unknown("decode_power", decode_power, 0.1, remedy, "", False, (0.1, 1)))
+        unknowns.append(Unknown("batch_power", BATCH_POWER, 0.15))
         of = "a serving GPU's power"
         fit = solve(
             FitProblem("power by clock", "gpu_types", gpu_type, unknowns, residuals, of, "W")

@@ -11,7 +11,7 @@ from coldaisle.config.wiring import Role
 from coldaisle.controller.cooling.moves import CoolingMoves
 from coldaisle.controller.cooling.trial import Trial
 from coldaisle.controller.mpc.groups import Groups
-from coldaisle.controller.mpc.plan import STEPS_S, Plan
+from coldaisle.controller.mpc.plan import Plan
 from coldaisle.controller.mpc.planner import Planner
 from coldaisle.controller.mpc.request import Situation, plan_request
 from coldaisle.models.beliefs import Beliefs
@@ -148,8 +148,7 @@ class SteadyHall:
             air=steady.air,
             on_return=steady.on_return,
             draw=_Draw(steady.gpu_w, steady.gpu_w / share),
-            needed_clock=np.tile(load.clock, (len(STEPS_S), 1)),
-            draw_ratio=np.ones((len(STEPS_S), 1)),
+            needed_clock=load.clock,
             setpoint=setpoint,
             fan=fan,
             budget_w=steady.budget_w,

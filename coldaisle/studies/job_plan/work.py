@@ -9,12 +9,10 @@ from coldaisle.base.arrays import Bools, Floats, Ints, spread
 from coldaisle.base.errors import InputError
 from coldaisle.config.layout import Layout
 from coldaisle.controller.clocks.capacity import Capacity
-from coldaisle.controller.clocks.pace import Pace
 from coldaisle.controller.jobs import eligible_gpus
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.commands import Job
-from coldaisle.models.gpu.power import work_share
-from coldaisle.models.serving.latency import Mix, Pacing
+from coldaisle.models.serving.latency import USUAL_CAUTION, Mix, Objective, Pacing, Reserve
 
 
 @dataclass(frozen=True)
@@ -86,28 +84,23 @@ def speeds(
 def _serving(
     job: Job, terms: JobTerms, layout: Layout, beliefs: Beliefs, mine: Bools, clocks: list[float]
 ) -> Iterator[Speed]:
-    pace, count = Pace(layout), len(layout.instances)
-    used = np.unique(layout.gpu_instance[mine])
+    count, used = len(layout.instances), np.unique(layout.gpu_instance[mine])
     given = {"ttft_s": terms.ttft_s, "tpot_s": terms.tpot_s}
-    objective = replace(pace.objective, **{k: np.full(count, v) for k, v in given.items() if v})
+    asked = {key: np.full(count, value) for key, value in given.items() if value}
+    objective = replace(Objective.of(layout), **asked)
     mix = Mix(np.full(count, terms.prompt_tokens), np.full(count, terms.output_tokens))
-    caution = pace.state.caution[layout.instance_pool]
+    reserve = Reserve(USUAL_CAUTION, peers=len(used), period_s=layout.site.control.period_s)
     tokens_per_s = job.requests_per_s / len(used) * mix.output_tokens
     pacing = Pacing.at(beliefs.engine, mix, np.outer(clocks, np.ones(count)))
     batch = pacing.steady_batch(tokens_per_s)
     # However loose the objective, a queue that only grows will miss it.
-    occupied = tokens_per_s * (pacing.step_s_per_request + pacing.prefill_s_per_request)
-    strain = np.maximum(pacing.strain(objective, caution, np.maximum(batch, 1)), occupied)
-    strain = strain[:, used].max(axis=1)
+    occupied = tokens_per_s * pacing.token_s_per_request
+    strain = np.maximum(pacing.strain(objective, reserve, batch), occupied)[:, used].max(axis=1)
     tpot_s = pacing.tpot_s(batch)[:, used].max(axis=1)
-    each_most = Capacity.of(pacing, mix, objective, caution).requests_per_s[:, used].min(axis=1)
-    busy = work_share(beliefs.decode_power, batch, pacing.prefill_share(batch))
+    each_most = Capacity.of(pacing, objective, reserve).requests_per_s[:, used].min(axis=1)
+    drawn = beliefs.power.mean(pacing, batch) / beliefs.power.share(pacing.clock)
     for i, clock in enumerate(clocks):
-        # Requests come at random, so a light load leaves an instance idle for part of the time.
-        idle = spread(np.exp(-batch[i]), layout.gpu_instance)
-        idle_w = layout.gpu_idle_w / beliefs.curve.share(np.full(layout.gpu_count, clock))
-        busy_w = spread(busy[i], layout.gpu_instance) * layout.gpu_max_w
-        top_w = (1 - idle) * busy_w + idle * idle_w
+        top_w = spread(drawn[i], layout.gpu_instance) * layout.gpu_max_w
         yield Speed(
             clock, top_w, job.duration_s, 1 - strain[i], tpot_s[i], len(used) * each_most[i]
         )

@@ -1,5 +1,6 @@
 """`rules`: coldaisle with formulas in place of its optimiser. They look no further than now.
 
+Instances serve at the clock where a request takes least energy, and rest when some are to spare.
 Fans supply the air that is drawn. Each supply is the cheapest that keeps the inlets and the
 hottest GPUs within their limits once all has settled. Work is slowed only when a zone makes more
 heat than it can remove, and has run out of stored cold.
@@ -12,13 +13,16 @@ import numpy as np
 from coldaisle.base.arrays import Floats, group_min, group_sum, spread
 from coldaisle.config.layout import Layout
 from coldaisle.controller.mpc.groups import Groups
-from coldaisle.controller.mpc.plan import STEPS_S, Plan, PlanRequest
+from coldaisle.controller.mpc.plan import STEPS_S, Plan, PlanRequest, ServingRequest
 from coldaisle.models.commands import Why
 from coldaisle.models.room.physics import AIR_SPARE
+from coldaisle.models.serving.latency import Pacing
+from coldaisle.models.serving.search import largest_batch, slowest_clock
 
 _TRIED = np.linspace(0, 1, 41)[:, None]
 _IMMINENT_S = 240.0
 _HURRY_K = 0.5
+_REST_SPARE = 1.12
 
 
 class Formulas:
@@ -28,8 +32,12 @@ class Formulas:
     def solve(self, request: PlanRequest) -> Plan:
         started_s, groups = time.perf_counter(), self._groups
         room, zones, asked = request.room, request.zones, request.groups
-        clock = np.maximum(asked.needed_clock[:, 0], request.curve.knee_clock)
-        gpu_w = asked.top_draw_w[:, 0] * request.curve.share(clock)
+        load, known = request.serving.load, request.serving.load.known > 0
+        share, clock, serving_w = _serving(request.serving, asked.needed_clock[:, 0])
+        clock = np.maximum(
+            asked.needed_clock[:, 0], np.where(known, clock, request.curve.knee_clock)
+        )
+        gpu_w = asked.top_draw_w[:, 0] * request.curve.share(clock) + np.where(known, serving_w, 0)
         cold_w = self._by_zone(gpu_w + asked.rest_w) + zones.rest_w
         heat_w = cold_w * room.server_growth(zones.supply_c + zones.rise_k / 2)
 
@@ -50,6 +58,7 @@ class Formulas:
         most_w = room.capacity_w + room.heat_capacity_j_per_k * spare_k / _IMMINENT_S
         cut = np.maximum(heat_w - most_w, 0) / np.maximum(self._by_zone(gpu_w), 1)
         cut = np.maximum(spread(cut, groups.air_zone, 0), spread(cut, groups.loop, 0))
+        gpu_w = gpu_w * (1 - cut)
         slower = request.curve.clock_for(request.curve.share(clock) * (1 - cut))
         clock = np.where(cut > 0, slower, clock)
 
@@ -67,7 +76,11 @@ class Formulas:
             zone_reason=("the cheapest that keeps the limits",) * len(fan),
             unhurried=zones.supply_c < warmest_c + _HURRY_K,
             clock=held(clock),
-            power_w=held(asked.top_draw_w[:, 0] * request.curve.share(clock)),
+            power_w=held(gpu_w),
+            serving=held(np.where(known, share, np.nan)),
+            warm=held(np.maximum(load.started_share[:, 0] - share, 0)),
+            caution=held(0 * share),
+            least_clock=held(0 * share),
             group_why=np.where(cut > 0, Why.COOLING, Why.UNTOUCHED).astype(np.uint8),
         )
 
@@ -90,3 +103,26 @@ class Formulas:
         groups, count = self._groups, len(self._is_loop)
         in_air_w = group_sum(group_w * (1 - groups.liquid_share), groups.air_zone, count)
         return in_air_w + group_sum(group_w * groups.liquid_share, groups.loop, count)
+
+
+def _serving(serving: ServingRequest, least_clock: Floats) -> tuple[Floats, Floats, Floats]:
+    """For each group: the share that serves, its clock and the group's draw."""
+    load, power, now = serving.load, serving.power, serving.share.now
+    grid, at_rest = Pacing.on_grid(serving.engine, serving.mix), power.idle(power.knee_clock)
+    batch = largest_batch(grid, serving.objective, serving.reserve)
+    rate, asked = grid.requests_per_s(batch), load.requests_per_s[:, 0]
+    cost = np.where(
+        grid.clock < least_clock - 1e-6, np.inf, (power.mean(grid, batch) - at_rest) / rate
+    )
+    needed = np.maximum(
+        asked / rate[cost.argmin(axis=0), np.arange(len(now))], load.ready_share[:, 0]
+    )
+    share = np.clip(
+        np.clip(now, needed, _REST_SPARE * needed), serving.share.low, serving.share.high
+    )
+
+    clock = slowest_clock(grid, serving.objective, serving.reserve, asked / share)
+    pacing = Pacing.at(serving.engine, serving.mix, clock)
+    batch = np.minimum(pacing.steady_batch(asked / share * pacing.output_tokens), pacing.most_batch)
+    at_work = load.duty * power.mean(pacing, batch) + (1 - load.duty) * power.idle(clock)
+    return share, clock, load.offset_w + load.full_w * (at_rest + share * (at_work - at_rest))

@@ -29,7 +29,7 @@ def test_a_burst_raises_our_fans_without_waiting_for_a_plan():
     def proposed(drawn):
         moves = CoolingMoves(rig.layout, Groups.of(rig.layout))
         air = replace(state.air, drawn_flow=np.full(len(rig.layout.zones), drawn))
-        return moves.propose(snapshot, state.agenda.plan, air)[0][fans]
+        return moves.propose(snapshot, state.tracker.plan, air)[0][fans]
 
     np.testing.assert_array_equal(proposed(0.83), [np.nan] + [90] * (len(fans) - 1))
     assert np.isnan(proposed(np.nan)).all()
