@@ -164,10 +164,11 @@ class Controller:
         paced = partial(
             self._serving.clocks, snapshot, adapter.beliefs, adapter.latency_wrong, course
         )
+        asked = self._serving.clock
         (clock, why), allowance = paced(weight), self._allowance(snapshot, bounds)
         standing, steering = None, Steering.none(len(layout.instances))
         if layout.instances and (span_s or plan or self._urgent(snapshot, bounds)):
-            room, prospect = self._survey(snapshot, thermal, allowance, bounds, course)
+            room, prospect = self._survey(snapshot, thermal, allowance, bounds, course, asked)
             wanted, given_up = self.tracker.instances(time_s)[0], self.account.state.given_up
             # Instances may be woken or switched at any time, but are rested only by a new plan.
             standing = self._steerer.review(
@@ -190,9 +191,9 @@ class Controller:
             )
             self._agenda = replace(self._agenda, setting=setting, setting_reason=reasons)
         request = self._request(snapshot, thermal, bounds, standing) if plan_due else None
-        cooling = self._agenda.setting, self._agenda.setting_reason
+        setting, reasons = self._agenda.setting, self._agenda.setting_reason
         gpus = chosen.cap_w, chosen.clock_mhz, chosen.why
-        return Proposal(*cooling, *gpus, adapter.wrong, steering), request, events
+        return Proposal(setting, reasons, *gpus, adapter.wrong, steering), request, events
 
     def _due(self, time_s: float, last_s: float, period_s: float) -> bool:
         # Half a step's grace, so that jitter does not put it off by a whole one.
@@ -260,13 +261,15 @@ class Controller:
         allowance: PowerAllowance,
         bounds: LimitsInForce,
         course: Course,
+        asked: Floats,
     ) -> tuple[Headroom, Prospect]:
+        """`asked` is each instance's clock of a step ago, which is all that can have read back."""
         layout, beliefs, variants = self._layout, self.adapter.beliefs, self._serving.variants
         cut = ~np.isnan(allowance.enforced_w)
         for level in layout.budget_levels:
             cut |= np.append(bounds.budget_cut, False)[level[layout.gpu_server]]
         ceiling = snapshot.gpus.ceiling_mhz / layout.gpu_max_mhz
-        asked = spread(self._serving.clock, layout.gpu_instance)
+        asked = spread(asked, layout.gpu_instance)
         aim_c = layout.zone_aim_c
         excess = (hottest_inlet_c(layout, snapshot) - aim_c) / (layout.zone_trip_c - aim_c)
         supply = Supply(
@@ -314,11 +317,14 @@ class Controller:
         bounds: LimitsInForce,
         standing: Standing | None,
     ) -> PlanRequest:
-        caution = self.account.state.caution
+        beliefs, caution, demand = self.adapter.beliefs, self.account.state.caution, None
+        if standing:
+            cost = self.tracker.state.reserve_cost
+            demand = self._serving.demand(snapshot, beliefs, caution, standing, cost)
         setpoint, fan = self._cooling.ranges(snapshot, self._air.state)
         situation = Situation(
             snapshot=snapshot,
-            beliefs=self.adapter.beliefs,
+            beliefs=beliefs,
             thermal=thermal,
             air=self._air.state,
             on_return=self._air.on_return,
@@ -332,9 +338,6 @@ class Controller:
             cooling_w=bounds.cooling_w,
             added_w=self.jobs.added_w(snapshot.time_s, self._draw.at_top_clock_w),
             tariff=self._tariff,
-            demand=standing
-            and self._serving.demand(
-                snapshot, self.adapter.beliefs, caution, standing, self.tracker.state.reserve_cost
-            ),
+            demand=demand,
         )
         return plan_request(self._layout, self._groups, situation)

@@ -266,6 +266,19 @@ tests:
               description: "Even the mean is over the objective, so requests may be queueing."
   - interval: 1m
     input_series:
+      - {series: 'coldaisle_pool_miss_budget_spent{job="coldaisle",instance="ok",pool="chat"}', values: 0+0x7}
+      - {series: 'coldaisle_pool_miss_budget_spent{job="coldaisle",instance="gw",pool="chat"}', values: 1+0x7}
+    alert_rule_test:
+      - {alertname: ColdaisleMissBudgetSpent, eval_time: 4m}
+      - alertname: ColdaisleMissBudgetSpent
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, pool: chat, severity: warning}
+            exp_annotations:
+              summary: "Pool chat has spent its miss budget"
+              description: "It gives up saving while it still misses. If it misses with all given up, it needs more instances."
+  - interval: 1m
+    input_series:
       - {series: 'coldaisle_plan_failing{job="coldaisle",instance="ok"}', values: 0+0x7}
       - {series: 'coldaisle_plan_failing{job="coldaisle",instance="gw"}', values: 1+0x7}
     alert_rule_test:

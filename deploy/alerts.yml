@@ -120,6 +120,13 @@ groups:
         annotations:
           summary: "Pool {{ $labels.pool }} misses its time per token"
           description: "It spends its violation budget over four times too fast."
+      - alert: ColdaisleMissBudgetSpent
+        expr: coldaisle_pool_miss_budget_spent == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} has spent its miss budget"
+          description: "It gives up saving while it still misses. If it misses with all given up, it needs more instances."
       - alert: ColdaisleFirstTokensLate
         expr: coldaisle_pool_latency_seconds{objective="ttft"} > coldaisle_pool_objective_seconds
         for: 15m

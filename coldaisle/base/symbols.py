@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from coldaisle.base.compiled import inlined_as
+from coldaisle.base.compiled import inlined, inlined_as
 
 
 @inlined_as(lambda value: math.exp(value))
@@ -22,3 +22,9 @@ def logarithm(value: Any) -> Any:
 def larger(value: Any, other: Any) -> Any:
     """`value` is the symbol, if either is."""
     return value.fmax(other) if hasattr(value, "fmax") else np.maximum(value, other)
+
+
+@inlined
+def soft_max(a: Any, b: Any, width: Any) -> Any:
+    """max(a, b) with its corner rounded over `width`, so that a solver can differentiate it."""
+    return (a + b + ((a - b) ** 2 + width**2) ** 0.5) / 2

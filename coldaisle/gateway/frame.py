@@ -60,6 +60,19 @@ class Frame:
         return self.controller.tracker.plan
 
     @cached_property
+    def planned_instances(self) -> dict[str, Floats]:
+        """For each pool. NaN with no recent plan."""
+        serving, warm = self.loop.controller.tracker.instances(self.time_s)
+        return {"serving": serving, "warm": warm}
+
+    @cached_property
+    def cheapest_clocks(self) -> dict[str, Floats]:
+        """For each pool, as learned so far: shares of the top clock."""
+        layout, clocks = self.layout, self.loop.controller.adapter.beliefs.cheapest_clocks
+        means = (group_mean(each, layout.instance_pool, len(layout.pools)) for each in clocks)
+        return dict(zip(("prefill", "decode"), means, strict=True))
+
+    @cached_property
     def margin_k(self) -> Floats:
         """Each GPU's headroom to throttling. NaN without a trusted reading."""
         trusted = self.decision.screened.gpus.quality == Quality.GOOD.value

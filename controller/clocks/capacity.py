@@ -10,6 +10,9 @@ from coldaisle.base.arrays import Bools, Floats, Ints
 from coldaisle.models.serving.latency import Objective, Pacing, Reserve
 from coldaisle.models.serving.search import largest_batch
 
+RISE_S = 120.0
+"""The longest that an instance takes to reach its full weight, however little load fills it."""
+
 
 @dataclass(frozen=True)
 class Capacity:

@@ -6,7 +6,7 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Codes, Floats, fill, group_mean, group_sum, missing, spread
 from coldaisle.config.layout import Layout
-from coldaisle.controller.clocks.capacity import Capacity, Intake, Prospect, Standing
+from coldaisle.controller.clocks.capacity import RISE_S, Capacity, Intake, Prospect, Standing
 from coldaisle.controller.clocks.pace import CLEAR_BACKLOG_S, Course, InHand, paced_clock
 from coldaisle.controller.mpc.plan import STARTS_S, STEPS_S
 from coldaisle.controller.mpc.serving_request import Demand
@@ -119,6 +119,7 @@ class Serving:
             snapshot.serving.running,
             self._arrivals.state.prefilling,
             _waiting(snapshot),
+            self._arrivals.state.token_s,
             self._only_prefills,
         )
         # A pool that has been idle since the start has yet to show what it may bring.
@@ -150,12 +151,14 @@ class Serving:
             self._tally.state.mix,
         )
         grids = [Pacing.on_grid(self.variants.engine(engine, n), mix) for n in range(variants)]
-        reserve = self._reserve(caution, fill(snapshot.steering.weight, 1.0), 0.0)
+        weight = fill(snapshot.steering.weight, 1.0)
+        reserve = self._reserve(caution, weight, 0.0)
         capacity = tuple(Capacity.of(grid, self._objective, reserve) for grid in grids)
         # One waiting at each instance is a request between two iterations, not a backlog.
         backlog = self._total(np.fmax(_waiting(snapshot) - 1, 0))
         clear_s = CLEAR_BACKLOG_S + self._mean(grids[0].life_s(capacity[0].batch)[-1])
         load = self._arrivals.trend.rate * self._pool_size + backlog / clear_s
+        seen = (snapshot.serving.running >= 0) & (weight > 0)
         return Prospect(
             capacity=capacity,
             in_flight=fill(snapshot.serving.running + _waiting(snapshot), 0.0),
@@ -163,7 +166,7 @@ class Serving:
             full_batch=engine.most_batch
             + self._objective.ttft_s * capacity[0].requests_per_s[-1] / 2,
             cached=mix.cached,
-            load=np.where(self._total(snapshot.serving.running >= 0) > 0, load, np.nan),
+            load=np.where(self._total(seen) > 0, load, np.nan),
             known=~np.isnan(self.clock),
         )
 
@@ -208,11 +211,11 @@ class Serving:
             largest_batch(top, self._objective, replace(reserve, surge_per_s=0.0))
         )
         most = most[0] * standing.relief
-        ahead_s = STARTS_S, STARTS_S + STEPS_S + _COLD_START_S
-        rate, later = (self._forecast.predict(times_s) * size for times_s in ahead_s)
+        ahead_s = STARTS_S + np.array([[0], [RISE_S], [_COLD_START_S]])
+        rate, soon, later = (self._forecast.predict(times_s) * size for times_s in ahead_s)
         rise = caution * np.maximum(trend.surge, self._drift.surge) * size
         # Bursts come quicker than any waking, and the next may be far larger than the last.
-        ready = np.maximum(rate + rise, 2 * (1 - trend.duty) * self._total(most))
+        ready = np.maximum(np.maximum(rate, soon) + rise, 2 * (1 - trend.duty) * self._total(most))
         wander = caution * self._drift.surge * size * np.sqrt(_COLD_START_S / STEPS_S[0])
         return Demand(
             engine=engine,

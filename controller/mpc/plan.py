@@ -15,7 +15,7 @@ STEPS_S: Floats = np.array([60.0, 90.0, 120.0, 180.0, 240.0, 300.0, 360.0, 450.0
 """Half an hour, finest at the start, where the plan is acted on."""
 STARTS_S: Floats = np.cumsum(STEPS_S) - STEPS_S
 PLANS_MISSED = 5
-"""With no new plan for this many periods, every instance serves and cooling takes its safe values."""
+"""After this many periods with no new plan, all instances serve and cooling goes safe."""
 TAIL_DEVIATIONS = 0.4
 """So much more reserve cuts the late requests e-fold, as in a normal tail at 1%."""
 

@@ -21,8 +21,9 @@ import casadi as ca
 import numpy as np
 
 from coldaisle.base.arrays import Floats
+from coldaisle.base.symbols import soft_max
 from coldaisle.controller.mpc.plan import STEPS_S, TAIL_DEVIATIONS, PlanRequest, Range
-from coldaisle.models.room.physics import AIR_SPARE, soft_max
+from coldaisle.models.room.physics import AIR_SPARE
 from coldaisle.models.serving.latency import Pacing
 
 # What a unit over each limit costs. The order matters more than the values: a tenth of the clock
@@ -150,6 +151,7 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
 
     # What it costs.
     total_w = ca.sum1(heat_w + room.cooling_power_w(heat_w, supply, zones.outside_c, fan))
+    total_w = total_w if zone_count else ca.sum1(power_w)
     cost = given.energy_weight * total_w * percent_per_w
     precooled_c = soft_max(supply, zones.precool_floor_c, 0.2)
     cost += ca.dot(zones.cold_w_per_k, precooled_c) * percent_per_w

@@ -13,8 +13,8 @@ from coldaisle.models.serving.latency import Engine, Mix, Objective, Pacing, Res
 from coldaisle.models.serving.power import ServingPower
 
 _Table = TypeVar("_Table", Engine, Mix, Objective, Reserve, ServingPower)
-# Seconds of a busy instance that waking or resting it wastes, besides a third of a request's life, while
-# it fills or drains. Chosen on simulated halls 0-3.
+# The seconds of a busy instance that are wasted while it fills or drains, besides a third of a
+# request's life. Chosen on simulated halls 0-3.
 _MOVE_S = 20.0
 # Any figure will do for a group that does not serve, so long as the equations stay finite.
 _UNUSED = 0.5
@@ -54,18 +54,12 @@ def serving_request(
     layout: Layout, groups: Groups, demand: Demand | None, gpu_w: Floats, growth: Floats
 ) -> ServingRequest:
     """Each group takes a part of its pool's load, by what it could carry."""
-    unused = np.full(groups.count, _UNUSED)
     full_w = groups.total(layout.gpu_max_w) / growth
     if demand is None:
-        parts = (LoadRequest, Range, Engine, Mix, Objective, Reserve, ServingPower)
-        load, *rest = (part(*[unused] * len(fields(part))) for part in parts)
-        nothing = 0 * unused[:, None] * STEPS_S
-        load = replace(load, known=0 * unused, ready_share=nothing, started_share=nothing)
-        return ServingRequest(replace(load, full_w=full_w, clock=2 * unused), *rest)
-
+        return _no_serving(full_w)
     pool, pools, usable = layout.instance_pool, len(layout.pools), demand.serving | demand.movable
     # Those in service have been learned from, and carry the load.
-    weight = spread(demand.serving * demand.known + 1e-6, layout.gpu_instance, 0.0)
+    weight = spread(np.where(demand.serving & demand.known, 1.0, 1e-6), layout.gpu_instance, 0.0)
     weight /= np.maximum(groups.total(weight), 1e-12)[groups.of_gpu]
 
     def typical(values: Floats) -> Floats:
@@ -109,6 +103,7 @@ def serving_request(
     )
     at_work = duty * power.mean(pacing, steady) + (1 - duty) * power.idle(clock)
     model_w = full_w * (now * at_work + (1 - now) * power.idle(power.knee_clock))
+    request_j = full_w * power.busy(pacing, steady) / pacing.requests_per_s(steady)
     # What requests do not hold is the prefix cache, which all that is computed flows through.
     cache_batch = typical(demand.cache_batch)
     free_tokens = (cache_batch - batch) * (mix.whole_tokens + mix.output_tokens / 2)
@@ -130,10 +125,7 @@ def serving_request(
             full_w=full_w,
             floor_w=groups.total(layout.gpu_min_w),
             offset_w=groups.total(gpu_w) / growth - model_w,
-            reserve_j=of_pool(demand.reserve_cost)
-            * full_w
-            * power.busy(pacing, steady)
-            / pacing.requests_per_s(steady),
+            reserve_j=of_pool(demand.reserve_cost) * request_j,
         ),
         Range(now, low, high, _MOVE_S + life_s / 3),
         engine,
@@ -141,4 +133,16 @@ def serving_request(
         table(demand.objective),
         table(demand.reserve),
         power,
+    )
+
+
+def _no_serving(full_w: Floats) -> ServingRequest:
+    def unused(table: Any) -> Any:
+        return table(*np.full((len(fields(table)), len(full_w)), _UNUSED))
+
+    none = np.zeros((len(full_w), len(STEPS_S)))
+    load = replace(unused(LoadRequest), known=none[:, 0], clock=none[:, 0] + 1, full_w=full_w)
+    load = replace(load, requests_per_s=none + _UNUSED, ready_share=none, started_share=none)
+    return ServingRequest(
+        load, *map(unused, (Range, Engine, Mix, Objective, Reserve, ServingPower))
     )

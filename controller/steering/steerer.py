@@ -6,7 +6,7 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Codes, Floats, Ints, fill, group_sum
 from coldaisle.config.layout import Layout
-from coldaisle.controller.clocks.capacity import Capacity, Intake, Prospect, Standing
+from coldaisle.controller.clocks.capacity import RISE_S, Capacity, Intake, Prospect, Standing
 from coldaisle.controller.steering import weights as routing
 from coldaisle.controller.steering.headroom import Headroom
 from coldaisle.controller.steering.variants import choose_variants
@@ -14,8 +14,6 @@ from coldaisle.controller.steering.weights import Batches, limits, triage
 from coldaisle.models.commands import Steering, SteerWhy
 from coldaisle.models.snapshot import Holder, SteeringReadings
 
-# A weight takes no longer than this to rise, however little load there is to fill its instance.
-_RISE_S = 120.0
 _WEIGHT_STEPS = 50
 # Unless a site says how many carry its peak. One could fail.
 _LEAST_SERVING = 2
@@ -33,8 +31,6 @@ class SteererState:
     target_weight: Floats
     weight: Floats
     concurrency: Floats
-    spilling: Bools
-    """It takes whatever the others have no room for."""
     variant: Ints
     why: Codes
 
@@ -55,7 +51,6 @@ class Steerer:
             np.ones(count),
             np.full(count, np.nan),
             np.full(count, np.inf),
-            np.ones(count, bool),
             np.full(count, -1),
             np.zeros(count, np.uint8),
         )
@@ -80,15 +75,14 @@ class Steerer:
             for values in (readings.sessions, last)
         )
         full = (held / np.maximum(weights, 1e-9))[layout.instance_pool] + 1
-        rise = np.fmax((readings.sessions + intake.flood) / full - last, step_s / _RISE_S)
+        rise = np.fmax((readings.sessions + intake.flood) / full - last, step_s / RISE_S)
         weight = np.minimum(state.target_weight, last + rise)
         switching = self.switching(readings)
         weight = np.where(switching, 0.0, weight)
         self.state = replace(state, time_s=time_s, weight=weight)
         switchable = layout.instance_variant_enabled & (state.variant >= 0)
-        concurrency = np.where(
-            state.spilling, state.concurrency, np.minimum(state.concurrency, intake.places)
-        )
+        limited = np.isfinite(state.concurrency)
+        concurrency = np.where(limited, np.minimum(state.concurrency, intake.places), np.inf)
         stepped = np.ceil(weight * _WEIGHT_STEPS - 1e-6) / _WEIGHT_STEPS
         return Steering(
             np.where(layout.instance_route_enabled, stepped, np.nan),
@@ -106,7 +100,7 @@ class Steerer:
         given_up: Floats,
         may_rest: bool,
     ) -> Standing:
-        """For each pool: how many the plan wants in service, and how much saving it has given up."""
+        """`wanted` in service, and the share of its saving `given_up`, are for each pool."""
         layout, state = self._layout, self.state
         ours = layout.instance_route_enabled & (readings.holder <= Holder.OURS.value)
         ours &= ~np.isnan(readings.weight)
@@ -172,7 +166,7 @@ class Steerer:
             else:
                 resting[mine] = False
         serving = available & ~resting
-        self._apportion(capacity, prospect, room, variant, resting, serving, given_up >= 1)
+        self._apportion(capacity, prospect, room, resting, serving, given_up >= 1)
         return Standing(serving, free & available, room.clock, room.relief, least)
 
     def _apportion(
@@ -180,7 +174,6 @@ class Steerer:
         capacity: Capacity,
         prospect: Prospect,
         room: Headroom,
-        variant: Ints,
         resting: Bools,
         serving: Bools,
         as_found: Bools,
@@ -215,15 +208,14 @@ class Steerer:
                 concurrency[mine] = triage(batches, serving[mine], prospect.in_flight[mine], load)
         concurrency = np.where(prospect.known & ~as_found[pool_of], np.ceil(concurrency), np.inf)
         old = self.state.concurrency
-        steady = (concurrency > 0.97 * old) & (concurrency < 1.03 * old)
+        steady = (concurrency > 0.9 * old) & (concurrency < 1.1 * old)
         limited = np.where(room.relief < 1, SteerWhy.AIRFLOW.value, room.why)
         why = np.where((weight < 1) & ((room.clock < common) | (room.relief < 1)), limited, 0)
-        why = np.where(variant > 0, SteerWhy.VARIANT.value, why)
+        why = np.where(self.state.variant > 0, SteerWhy.VARIANT.value, why)
         self.state = replace(
             self.state,
             resting=resting,
             target_weight=np.where(serving | resting, weight, 1.0),
-            spilling=np.isinf(concurrency),
             concurrency=np.where(steady, old, concurrency),
             why=np.where(resting, SteerWhy.RESTING.value, why).astype(np.uint8),
         )

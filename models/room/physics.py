@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from coldaisle.base.arrays import Floats, group_sum
-from coldaisle.base.symbols import exponential
+from coldaisle.base.symbols import exponential, soft_max
 from coldaisle.config.layout import Layout
 
 AIR_J_PER_M3_K = 1190.0
@@ -19,11 +19,6 @@ AIR_SPARE = 1.12
 """Supplied over drawn air: a burst may top the recent peak, and hot servers draw more."""
 _FANS_WAKE_C = 23.0
 _FANS_RACE_C = 30.0
-
-
-def soft_max(a: Any, b: Any, width: float) -> Any:
-    """max(a, b) with its corner rounded over `width`, so that a solver can differentiate it."""
-    return (a + b + ((a - b) ** 2 + width**2) ** 0.5) / 2
 
 
 def fan_warmth_k(inlet_c: Any) -> Any:

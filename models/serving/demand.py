@@ -22,6 +22,8 @@ _HEAVIER_SD = 2.0
 # This many lengths that scatter by their own mean give that mean to within a seventh.
 _TELLING = 50.0
 _LONG_LIFE_S = 60.0
+# A gauge read twice says little of a handful of tokens: this many count as instant beside them.
+_PRIOR_TOKENS = 100.0
 
 
 @dataclass(frozen=True)
@@ -30,25 +32,27 @@ class ArrivalsState:
     """For each instance, at its last reading, as is `prefilling`."""
     prefilling: Floats
     """The requests that run, and have had no first token."""
+    token_s: Floats
+    """Its streams' mean time per token since the reading before; 0 where that cannot be seen."""
     trend: TrendState
 
 
 class Arrivals:
-    """The request rate at each pool's mean instance."""
+    """The request rate at each pool's mean instance, and how each instance is getting on."""
 
     def __init__(self, layout: Layout) -> None:
         self._pool, self._pools = layout.instance_pool, len(layout.pools)
         self._waiting, self._prefilling = missing(len(self._pool)), np.zeros(len(self._pool))
-        self.trend = Trend(self._pools)
+        self._token_s, self.trend = np.zeros(len(self._pool)), Trend(self._pools)
 
     @property
     def state(self) -> ArrivalsState:
-        return ArrivalsState(self._waiting, self._prefilling, self.trend.state)
+        return ArrivalsState(self._waiting, self._prefilling, self._token_s, self.trend.state)
 
     @state.setter
     def state(self, state: ArrivalsState) -> None:
         self._waiting, self._prefilling = state.waiting, state.prefilling
-        self.trend.state = state.trend
+        self._token_s, self.trend.state = state.token_s, state.trend
 
     def update(
         self, grown: Increase, serving: ServingReadings, waiting: Floats, traffic: Floats
@@ -63,6 +67,9 @@ class Arrivals:
         ended = np.where(times_each_token(serving) > 0, grown.queue_count, grown.tpot_count)
         begun = self._prefilling + grown.joined + ended - grown.requests
         self._prefilling = np.clip(begun, 0, fill(serving.running, 0.0))
+        made = (times_each_token(serving) > 0) | ~(serving.counts_at_end > 0)
+        token_s = made * grown.stream_s / (grown.output_tokens + _PRIOR_TOKENS)
+        self._token_s = np.where(fresh, token_s, self._token_s)
         # Instances with no metrics are taken to get the traffic that their weights say.
         arrived, watched_s, counted = (
             group_sum(values * fresh, self._pool, self._pools)

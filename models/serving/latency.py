@@ -12,13 +12,13 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Floats, Ints
 from coldaisle.base.compiled import inlined
-from coldaisle.base.symbols import exponential, larger, logarithm
+from coldaisle.base.symbols import exponential, larger, logarithm, soft_max
 from coldaisle.config.layout import Layout
 
 USUAL_SCATTER = 2.0
 """A length's second moment over its squared mean, where no engine reports it: an exponential's."""
-USUAL_CAUTION = 2.5
-"""The deviations that leave 0.6% in a normal tail, which is about the usual miss budget."""
+USUAL_CAUTION = 1.5
+"""About where the account settles on simulated chat traffic, with the default miss budget."""
 # Before anything is learned, each lies between the published sweeps of an A100 and an RTX PRO 6000.
 _PREFILL_BOUND, _SLOWDOWN_BEND = 0.9, 4.0
 # The requests that miss are the short ones. In a production chat trace, 2% are under this share of
@@ -30,7 +30,7 @@ _LONG_PROMPT = 4.0
 _AHEAD_LIVES, _REACTION_LIVES = 0.5, 0.1
 # The share of the time to first token that may go on waiting for a place in the batch.
 _QUEUE_SHARE = 0.5
-# At the usual caution, this leaves about the usual miss budget in an exponential tail.
+# Each deviation of caution makes a long wait so many e-folds rarer. Chosen on halls 0-3.
 _WAIT_TAIL = 2.0
 _CLOCK_GRID = np.linspace(0, 1, 12)[:, None]
 _MAX_UTILIZATION = 0.98
@@ -129,10 +129,8 @@ class Mix(_PerInstance):
 
     def with_hits_lost(self, share: Any) -> Self:
         """A negative share gains hits."""
-        hits = larger(self.whole_tokens - self.prompt_tokens, 0)
-        return replace(
-            self, prompt_tokens=larger(self.prompt_tokens + share * hits, self.prompt_tokens / 2)
-        )
+        tokens, hits = self.prompt_tokens, larger(self.whole_tokens - self.prompt_tokens, 0)
+        return replace(self, prompt_tokens=soft_max(tokens + share * hits, tokens / 2, tokens / 20))
 
     def whole_spread(self) -> Floats:
         """Of the logarithm of whole prompts' lengths, which are taken as lognormal."""
@@ -301,7 +299,7 @@ def strains(
     lumps = busy / (1 + _SHORT_OUTPUT * tokens * tpot_s / (scatter * prompt_s))
     wait_s = scatter * prompt_s / 2 * logarithm(1 + busy * exponential(_WAIT_TAIL * caution))
     ttft_s = larger(ttft_s, prefill_multiple * shortest_s)
-    own_s = -larger(-ttft_s / (prefill_multiple * clock + 1e-9), -_LONG_PROMPT * prompt_s)
+    own_s = ((prefill_multiple * clock / ttft_s) ** 4 + (_LONG_PROMPT * prompt_s) ** -4.0) ** -0.25
     return (
         busy + step_s / tpot_s + caution * lumps**0.5,
         busy + ((own_s + 2 * step_s) * (1 - busy) + wait_s) / ttft_s,

@@ -26,7 +26,8 @@ _POWER_ERROR, _READING_ERROR = 0.005, 0.02
 _LOOK_BELOW = 0.1
 # An engine's prefill time includes the steps that it shares, so it tells only of long prompts.
 _LONG_TOKENS, _TIMED_ERROR, _TIMED_TAU_S = 2048, 0.3, 600.0
-_WRONG_MISFIT, _RIGHT_MISFIT = 3.0, 1.5
+# An instance defies the model while its recent errors, in the logarithm of time, are this large.
+_WRONG_ERROR, _RIGHT_ERROR, _ERROR_REVIEWS = 0.5, 0.25, 10
 # A clock this much faster is tried while its gain in speed is in more doubt than this.
 _TRIAL_STEP, _WORTH_A_TRIAL = 0.25, 0.05
 _NUDGE = 1e-4
@@ -64,6 +65,8 @@ class ServingLearnerState:
     doubt: Floats
     trial_clock: Floats
     """A faster clock to try until the next review, or 0."""
+    error: Floats
+    """The mean square of recent errors, beyond their noise."""
     wrong: Bools
     timed: Floats
     """For each pool: recent prefill seconds, computed tokens and requests."""
@@ -114,7 +117,7 @@ class ServingLearner:
         )
         self._window = np.zeros((len(_Window._fields), len(names)))
         self._batch, self._doubt = np.full(len(names), np.nan), np.zeros(len(names))
-        self.trial_clock = np.zeros(len(names))
+        self.trial_clock, self._error = np.zeros((2, len(names)))
         self.wrong, self._timed = np.zeros(len(names), bool), np.zeros((3, len(layout.pools)))
 
     @property
@@ -126,6 +129,7 @@ class ServingLearner:
             self._batch,
             self._doubt,
             self.trial_clock,
+            self._error,
             self.wrong,
             self._timed,
         )
@@ -134,7 +138,8 @@ class ServingLearner:
     def state(self, state: ServingLearnerState) -> None:
         self.latency.state, self.power.state = state.latency, state.power
         self._window, self._batch, self._doubt = state.window, state.batch, state.doubt
-        self.trial_clock, self.wrong, self._timed = state.trial_clock, state.wrong, state.timed
+        self.trial_clock, self._error = state.trial_clock, state.error
+        self.wrong, self._timed = state.wrong, state.timed
 
     def watch(self, snapshot: Snapshot, served: Served) -> None:
         layout, gpus, batch = self._layout, snapshot.gpus, snapshot.serving.running
@@ -181,7 +186,9 @@ class ServingLearner:
         noise = np.sqrt(_LATENCY_ERROR**2 + gauged + miscounted.sum(axis=0))
         self.latency.observe(span_s, -np.log(spent), (parts / spent).T, noise)
         misfit = self.latency.state.misfit
-        self.wrong = misfit > np.where(self.wrong, _RIGHT_MISFIT, _WRONG_MISFIT)
+        error = np.clip(np.abs(np.log(spent)) - 2 * noise, 0, 1)
+        self._error = self._error + fill(error**2 - self._error, 0.0) / _ERROR_REVIEWS
+        self.wrong = self._error > np.where(self.wrong, _RIGHT_ERROR, _WRONG_ERROR) ** 2
         self._learn_timed_prefill(span_s, served, usual)
         self._learn_power(span_s, window, count, parts[:3] / spent)
 

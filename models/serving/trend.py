@@ -9,19 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from coldaisle.base.arrays import Floats, fill
-from coldaisle.models.serving.latency import USUAL_CAUTION
 
 _TAUS_S = np.array([0.1, 8.0, 32.0, 128.0, 640.0])[:, None]
 # Long enough to outlast a lull between two rushes.
 _MEMORY_S = 1800.0
-# A count this many deviations over the mean is a new level, which all but the slowest take at once.
+# A count this many deviations over the mean is a new level, which no mean is slow to take.
 _JUMP_SD = 4.0
 # Small counts are skewed upward and the means are noisy too, so chance explains more than its own.
 _SKEW = 1.5
 # Under this share of the usual rate is a pause.
 _PAUSE = 0.1
-# A burst, in surges: from a pause, and once it has begun. Chosen on simulated halls 0-7.
-_FROM_PAUSE, _BEGUN = 1.5, 2.0
+# A burst is this many surges for each deviation of caution: from a pause, and once it has begun.
+# Chosen on simulated halls 0-7.
+_FROM_PAUSE, _BEGUN, _BURST_CAUTION = 1.5, 2.0, 2.5
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,14 @@ class TrendState:
     chance: Floats
     """The same of what random arrivals would give."""
     seen_s: Floats
+    usual: Floats
+    """The slowest mean, with no jumps."""
 
 
 class Trend:
     def __init__(self, pools: int) -> None:
         table, row = np.zeros((len(_TAUS_S), pools)), np.zeros(pools)
-        self.state = TrendState(table + np.nan, table, table, row, row)
+        self.state = TrendState(table + np.nan, table, table, row, row, row)
 
     def update(self, span_s: Floats, rate: Floats, counted: Floats) -> None:
         """`rate` is the mean of `counted` instances over `span_s`. NaN teaches nothing."""
@@ -51,14 +53,15 @@ class Trend:
         keep, seen_s = np.exp(-span_s / _MEMORY_S), state.seen_s + span_s
         # Until a mean has seen its whole time, it is the plain mean of what it has.
         gain = np.maximum(-np.expm1(-span_s / _TAUS_S), span_s / np.maximum(seen_s, 1e-9))
-        usual = np.maximum(state.errors / np.maximum(state.seen_s, 1e-9), chance)
-        gain[:-1] = np.where(error > _JUMP_SD * np.sqrt(usual), gain[0], gain)[:-1]
+        variance = np.maximum(state.errors / np.maximum(state.seen_s, 1e-9), chance)
+        jumped = error > _JUMP_SD * np.sqrt(variance)
         self.state = TrendState(
-            fill(state.means + gain * error, rate),
+            fill(state.means + np.where(jumped, gain[0], gain) * error, rate),
             state.errors * keep + span_s * error**2,
             state.rises * keep + span_s * 2 * np.maximum(error, 0) ** 2,
             state.chance * keep + span_s * chance,
             state.seen_s * keep + span_s,
+            state.usual + gain[-1] * fill(rate - state.usual, 0.0),
         )
 
     @property
@@ -76,12 +79,13 @@ class Trend:
     @property
     def duty(self) -> Floats:
         """The share of the time that requests come, if they come in bursts. Else nearly 1."""
-        return 1 / (1 + (self.surge / np.fmax(self.state.means[-1], 1e-9)) ** 2)
+        duty: Floats = 1 / (1 + (self.surge / np.fmax(self.state.usual, 1e-9)) ** 2)
+        return duty
 
     @property
     def begun(self) -> Floats:
         """1 if requests came since the last reading but one, and 0 in a pause."""
-        latest, usual = self.state.means[[0, -1]]
+        latest, usual = self.state.means[0], self.state.usual
         share: Floats = np.minimum(latest / np.fmax(_PAUSE * usual, 1e-9), 1)
         return share
 
@@ -90,8 +94,9 @@ class Trend:
         surge, duty = self.surge, self.duty
         size = _FROM_PAUSE + (_BEGUN - _FROM_PAUSE) * begun
         # One large burst can spend an hour's credit, so credit does not shrink the reserve for it.
-        burst = np.maximum(caution, USUAL_CAUTION) * (1 - duty) * surge * size
+        burst = np.maximum(caution, _BURST_CAUTION) * (1 - duty) * surge * size
         return np.fmax(duty**4 * surge, (burst - rate) / np.maximum(caution, 0.1))
 
     def _best(self, table: Floats) -> Floats:
-        return table[self.state.errors.argmin(axis=0), np.arange(table.shape[1])]
+        best: Floats = table[self.state.errors.argmin(axis=0), np.arange(table.shape[1])]
+        return best

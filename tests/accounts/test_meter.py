@@ -77,11 +77,11 @@ def test_a_log_is_priced_by_flags(tmp_path):
 def test_no_setting_beats_the_frontier_and_a_tighter_objective_shortens_it():
     site = reference_site(16)
     (loose,) = frontiers(Layout(site))
-    (tight,) = frontiers(Layout(changed(site, {"pools.chat.tpot_s": 0.05})))
+    (tight,) = frontiers(Layout(changed(site, {"pools.chat.tpot_s": 0.04})))
     tpot_s, joules = loose.tpot_s[loose.best], loose.joules_per_token[loose.best]
     assert (np.diff(tpot_s) >= 0).all()
     assert (np.diff(joules) < 0).all()
-    assert tight.tpot_s[tight.best].max() < 0.05 < tpot_s.max() < 0.1
+    assert tight.tpot_s[tight.best].max() < 0.04 < tpot_s.max() < 0.1
     kept = loose.keeps_objective
     frontier_there = joules[np.searchsorted(tpot_s, loose.tpot_s[kept], "right") - 1]
     assert (loose.joules_per_token[kept] >= frontier_there).all()

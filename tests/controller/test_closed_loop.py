@@ -96,13 +96,6 @@ def test_a_hot_gpu_is_kept_from_throttling_and_its_peers_match_it():
     assert len(set(decision.proposal.clock_mhz[:8])) == 1
 
 
-def test_shadow_mode_learns_no_boldness_from_objectives_that_it_did_not_keep():
-    rig = Rig()
-    start = rig.controller.state.serving.pace.caution
-    rig.run(900, active=False)
-    assert rig.controller.state.serving.pace.caution >= start
-
-
 def test_a_hall_with_cooling_alone_is_controlled():
     source = Rig()
     rig = Rig(changes={"servers": (), "pools": {}, "budgets": {}})

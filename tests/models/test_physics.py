@@ -8,9 +8,10 @@ from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.drivers.sim.tenants import GPU_TYPES
 from coldaisle.models.beliefs import Beliefs
-from coldaisle.models.gpu.power import PowerCurve, work_share
+from coldaisle.models.gpu.power import PowerCurve
 from coldaisle.models.serving.forecast import LoadForecast
-from coldaisle.models.serving.latency import Mix, Objective, Pacing
+from coldaisle.models.serving.latency import Mix, Objective, Pacing, Reserve
+from coldaisle.models.serving.search import largest_batch, slowest_clock
 from tests.support.closed_loop import changed
 
 OF_NO_KNOWN_MODEL = {
@@ -36,35 +37,55 @@ def test_clock_for_inverts_the_curve():
     assert CURVE.clock_for(np.array([0.1, 7.0])) == pytest.approx([0.42, 1.0])
 
 
-def test_decode_power_rises_with_the_batch():
-    batch = np.array([8.0, 32, 128, 256])
-    watts = 700 * work_share(PRIOR.decode_power, batch, np.zeros(1))
-    assert watts == pytest.approx([486, 560, 669, 691], rel=0.04)
+def test_decode_power_rises_with_the_batch_as_measured_for_a_70b_model_on_four_gpus():
+    decoding = Pacing.at(PRIOR.engine, Mix(np.zeros(1), np.array([211.0])), np.ones(1))
+    watts = 700 * PRIOR.power.busy(decoding, np.array([1.0, 32, 128, 256]))
+    assert watts == pytest.approx([441, 449, 546, 589], rel=0.08)
+
+
+def test_an_idle_gpu_draws_45_w_less_when_locked_low():
+    top_w, low_w = 700 * PRIOR.power.idle(np.array([1.0, 0.42]))
+    assert (top_w, low_w) == pytest.approx((121, 73), abs=1.5)
 
 
 def test_the_steady_batch_obeys_littles_law():
     pacing = Pacing.at(PRIOR.engine, MIX, np.array([0.7]))
-    tokens_per_s = np.array([2.0 * 211])
-    batch = pacing.steady_batch(tokens_per_s)
-    assert batch == pytest.approx(tokens_per_s * pacing.tpot_s(batch))
-    assert pacing.prefill_share(batch) == pytest.approx(2.0 * 0.1155 / 0.7)
+    batch = pacing.steady_batch(np.array([2.0 * 211]))
+    assert batch == pytest.approx(2.0 * 211 * pacing.tpot_s(batch))
+    assert pacing.requests_per_s(batch) == pytest.approx(2.0)
 
 
-def test_the_slowest_clock_just_keeps_the_objective():
-    grid, objective, caution = (
-        Pacing.on_grid(PRIOR.engine, MIX),
-        Objective.of(LAYOUT),
-        np.array([7.0]),
-    )
+def test_the_slowest_clock_and_the_largest_batch_just_keep_the_objective():
+    grid, objective = Pacing.on_grid(PRIOR.engine, MIX), Objective.of(LAYOUT)
+    reserve = Reserve(np.array([1.0]), period_s=2.0)
 
-    def clock(batch):
-        return grid.slowest_clock(objective, caution, np.array([batch]))
+    def clock(requests_per_s):
+        return slowest_clock(grid, objective, reserve, np.array([requests_per_s]))
 
-    assert clock(1) == pytest.approx(0.42)
+    assert clock(0.01) == pytest.approx(0.42)
     assert clock(500) == pytest.approx(1.0)
     assert np.isnan(clock(np.nan))
-    strain = Pacing.at(PRIOR.engine, MIX, clock(35)).strain(objective, caution, np.array([35]))
+    pacing = Pacing.at(PRIOR.engine, MIX, clock(1.6))
+    assert 0.45 < pacing.clock < 0.95
+    batch = pacing.steady_batch(np.array([1.6 * 211]))
+    assert pacing.strain(objective, reserve, batch) == pytest.approx(1, abs=0.01)
+    strain = grid.strain(objective, reserve, largest_batch(grid, objective, reserve))
     assert strain == pytest.approx(1, abs=0.01)
+
+
+def test_latency_gives_the_same_figures_to_numpy_and_casadi():
+    def strains(clock, batch, number):
+        engine, mix, objective = (
+            type(part)(*(number(np.ravel(value)[0]) for value in vars(part).values()))
+            for part in (PRIOR.engine, MIX, Objective.of(LAYOUT))
+        )
+        return Pacing.at(engine, mix, clock).strains(
+            objective, Reserve(number(2), 0.3, 4, 2), batch
+        )
+
+    x = ca.SX.sym("x", 2)
+    function = ca.Function("f", [x], [ca.vertcat(*strains(x[0], x[1], ca.SX))])
+    assert function([0.7, 20]).full().ravel() == pytest.approx(strains(0.7, 20.0, float))
 
 
 def test_the_room_gives_the_same_figures_to_numpy_and_casadi():

@@ -219,6 +219,19 @@ def _pools(board: LiveState, frame: Frame) -> Iterator[Metric]:
         yield _family(f"pool_{name}", meaning, ("pool", "objective"), rows)
     allowed = [pool.violation_budget for pool in pools.values()]
     yield _each("pool_allowed_late_ratio", "Its violation_budget.", "pool", pools, allowed)
+    account = frame.controller.account
+    for name, meaning, values in (
+        ("window_late_ratio", "The estimated late share, over its window.", account.late_share),
+        ("miss_budget_spent", "1 while that is over its budget.", account.short),
+        ("saving_given_up_ratio", "At 1, it runs as it was found.", account.given_up),
+    ):
+        yield _each(f"pool_{name}", meaning, "pool", pools, values)
+    for name, meaning, label, table in (
+        ("planned_instances", "As the plan wants them now.", "state", frame.planned_instances),
+        ("cheapest_clock_ratio", "As learned, over the top clock.", "phase", frame.cheapest_clocks),
+    ):
+        rows = (((pool, key), table[key][p]) for key in table for p, pool in enumerate(pools))
+        yield _family(f"pool_{name}", meaning, ("pool", label), rows)
 
 
 def _economics(board: LiveState) -> Iterator[Metric]:

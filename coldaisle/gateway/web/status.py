@@ -213,6 +213,13 @@ def _concerns(frame: Frame) -> list[View]:
     add("warning", "handed back, since the BMS does not permit control", refused, zones)
     add("warning", "cooled worse than before", thermal.degrading)
     add("warning", "held back by a power budget", frame.gpu_verdict == Verdict.BUDGET)
+    pools = [f"pools.{name}" for name in layout.pools]
+    add(
+        "warning",
+        "over its miss budget, so it gives up saving",
+        frame.controller.account.short,
+        pools,
+    )
     # From the readings, not the alarms: those wait out the start, and show one cause of several.
     screened, unread = decision.screened, "no trusted reading"
     sensors = [sensor.key for sensor in layout.sensors]

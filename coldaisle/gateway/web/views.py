@@ -145,7 +145,7 @@ def budgets_view(frame: Frame) -> list[View]:
 def pools_view(frame: Frame, history: RecentHistory) -> list[View]:
     layout, serving = frame.layout, frame.decision.screened.serving
     latency = {objective: history.latency(objective, frame.time_s) for objective in OBJECTIVES}
-    pools = []
+    account, pools = frame.controller.account, []
     for p, (name, pool) in enumerate(layout.site.pools.items()):
         members = layout.instance_pool == p
         view: dict[str, Any] = {
@@ -154,6 +154,14 @@ def pools_view(frame: Frame, history: RecentHistory) -> list[View]:
             "trusted": (serving.quality[members] == Quality.GOOD).sum(),
             "window_s": LATENCY_WINDOW_S,
             "violation_budget": pool.violation_budget,
+            "account": {
+                "window_s": pool.violation_window_s,
+                "late": account.late_share[p],
+                "spent": account.short[p],
+                "given_up": account.given_up[p],
+            },
+            "planned": {state: counts[p] for state, counts in frame.planned_instances.items()},
+            "cheapest_clock": {phase: clocks[p] for phase, clocks in frame.cheapest_clocks.items()},
         }
         for objective, figures in latency.items():
             measured = {key: round(float(values[p]), 6) for key, values in figures.items()}

@@ -203,7 +203,7 @@ class ServingFit:
         pacing = replace(pacing, clock=np.maximum(windows.clock, gpu.model.knee_clock))
 
         def residuals(at: Mapping[str, Any]) -> Floats:
-            curve = vars(_curve(gpu.model, at)).values()
+            curve = gpu.model.knee_clock, at["knee_power"], at["boost_share"]
             draws = at["full_power"], at["decode_power"], at["batch_power"], at["knee_power"]
             share = ServingPower(*curve, *draws, 0, 0).busy(pacing, windows.batch)
             error_w: Floats = windows.power_w - gpu.max_power_w * share

@@ -72,7 +72,7 @@ def test_groups_of_any_size_and_order_are_summed_and_ranked():
     of_gpu = rng.permutation(np.repeat([0, 1, 2], [10, 10, 44]))
     groups, rows = Groups.of(layout, of_gpu), rng.random((3, 64))
     members = [of_gpu == group for group in range(3)]
-    assert groups.totals(rows) == pytest.approx(np.array([rows @ own for own in members]))
+    assert groups.total(rows[0]) == pytest.approx([rows[0] @ own for own in members])
 
     values = np.where(rows[1] < 0.2, np.nan, rows[0])
     ranked = [np.sort(values[own])[own.sum() // 4] for own in members]

@@ -26,19 +26,20 @@ def test_the_hottest_rest_first_and_evenly_over_the_rows():
     assert order.tolist() == [0.25, 0.75, 0.75, 0.25]
 
 
-def test_instances_rest_one_at_a_time_and_wake_together():
-    order, rate, resting = np.arange(8) / 8, np.ones(8), ~ALL
-    counts = []
-    for load in [1.0] * 7 + [6.5]:
-        resting = choose_resting(resting, ALL, order, rate, load, 2, may_rest=True)
-        counts.append(int(resting.sum()))
-    assert counts == [1, 2, 3, 4, 5, 6, 6, 1]
+def test_as_many_serve_as_are_wanted_and_as_the_load_needs():
+    def serving(resting, share, wanted, may_rest):
+        after = choose_resting(resting, ALL, np.arange(8) / 8, np.full(8, share), wanted, may_rest)
+        return np.flatnonzero(~after).tolist()
+
+    assert serving(~ALL, 1.0, 3, may_rest=True) == [0, 1, 2]
+    assert serving(~ALL, 1.0, 3, may_rest=False) == list(range(8))
+    assert serving(~ALL, 0.3, 3, may_rest=True) == [0, 1, 2, 3]
+    assert serving(np.arange(8) < 6, 0.3, 2, may_rest=False) == [0, 1, 6, 7]
 
 
 def test_weights_follow_the_batch_that_each_can_hold():
-    serving, overflow = np.array([1, 1, 1, 0, 1], bool), np.array([0, 0, 0, 0, 1], bool)
-    batch = np.array([30.0, 28, 12, 30, 200])
-    assert weights(batch, serving, overflow).tolist() == [1, 1, 0.4, 0, 0.05]
+    serving, batch = np.array([1, 1, 1, 0, 1], bool), np.array([30.0, 28, 12, 90, 0.1])
+    assert weights(batch, serving).tolist() == [1, 1, 0.4, 0, 0.05]
 
 
 BATCHES = Batches(np.full(8, 20.0), np.full(8, 40.0), np.full(8, 50.0), np.full(8, 150.0))
@@ -70,11 +71,7 @@ def test_an_overload_goes_to_the_fewest_instances_and_there_is_room_for_all(in_f
 def test_a_tight_objective_on_a_rationed_pool_queues_nothing_in_the_router():
     rig = Rig("oversubscribed", gpus=64, changes={"pools.chat.violation_budget": 1e-4})
     rig.run(60)
-    state = rig.offline.loop.state
-    pace = state.controller.serving.pace
-    pace.caution[:] = 60
     decision = rig.run(200)
-    assert pace.caution.min() > 50
     assert decision.screened.steering.concurrency.max() > 100
     assert decision.screened.steering.queued.sum() == 0
 

@@ -40,14 +40,15 @@ def test_rates_use_the_time_of_the_reading_and_survive_a_restart():
     arrivals, read = Arrivals(LAYOUT), Counters(1)
 
     def rate(time_s, serving):
-        return arrivals.update(read.update(time_s, serving), serving, np.ones(1))
+        arrivals.update(read.update(time_s, serving), serving, serving.waiting, np.ones(1))
+        return arrivals.trend.rate
 
     rate(0, counters(1000))
     assert rate(15, counters(1020, age_s=5)) == pytest.approx(2)
     assert rate(20, counters(1020, age_s=10)) == pytest.approx(2)
     assert rate(25, counters(3)) == pytest.approx(2)
     assert rate(30, counters(13)) == pytest.approx(2)
-    assert np.isnan(rate(35, ServingReadings.blank(1)))
+    assert rate(35, counters(13, waiting=50)) == pytest.approx(10)
 
 
 def test_misses_between_two_edges_follow_an_exponential_tail():
@@ -70,7 +71,7 @@ def test_cache_hits_are_not_work():
     tally, served = tallied(counters(0, cached_tokens=0), hits)
     assert served.computed_tokens == 1000 * 1000
     assert tally.state.mix.prompt_tokens == pytest.approx(1000, rel=0.01)
-    assert tally.state.mix.uncached().prompt_tokens == pytest.approx(14_000, rel=0.01)
+    assert tally.state.mix.with_hits_lost(1).prompt_tokens == pytest.approx(14_000, rel=0.01)
 
 
 def test_lost_hits_show_within_seconds():
@@ -108,7 +109,7 @@ def test_tokens_that_count_at_the_end_are_taken_from_the_gaps_as_they_come():
         ({"running": 40, "waiting": 9}, 40),
         ({"running": 2, "waiting": 1}, 256),
         ({"running": 300, "waiting": 0}, 512),
-        ({"running": 20, "waiting": 0, "kv_usage": 0.45}, 40),
+        ({"running": 20, "waiting": 0, "kv_usage": 0.475}, 40),
     ],
     ids=["unknown", "it stops", "a long prompt", "more than was thought", "its cache fills"],
 )

@@ -3,7 +3,7 @@
 import { chart } from "./chart.js";
 import { h, link, mark, table } from "./dom.js";
 import { pastOf } from "./past.js";
-import { celsius, latency, percent, power } from "./words.js";
+import { celsius, duration, latency, percent, power } from "./words.js";
 
 const CARDS = 4, NEAR_TRIP_K = 1;
 const OBJECTIVES = { ttft: "First token", tpot: "Each later token" };
@@ -74,16 +74,26 @@ function late(least, most) {
   return low === high ? low : `${low.slice(0, -1)}–${high}`;
 }
 
+function missBudget({ account, violation_budget }) {
+  const { late: share, window_s, spent, given_up } = account;
+  if (share === null) return h("p", `No requests yet. ${percent(violation_budget, 1)} may be late.`);
+  const saving = given_up >= 1 ? " All saving is given up: it runs as it was found."
+    : given_up > 0 ? ` ${percent(given_up)} of its saving is given up.` : "";
+  return h("p", "Miss budget: ", h("strong", spent ? "spent" : "kept"),
+    `. About ${percent(share, 2)} were late in the last ${duration(window_s)}, and ${percent(violation_budget, 1)} may be.${saving}`);
+}
+
 export const pools = {
   key: "pools",
   title: () => "Latency against objectives",
   strain: (pool) => worstLate(pool, "late_least"),
   late: (pool) => late(worstLate(pool, "late_least"), worstLate(pool, "late_most")),
-  level: (pool) => (!pool.trusted ? "unknown" : pools.strain(pool) > pool.violation_budget ? "warning" : "ok"),
+  level: (pool) => (!pool.trusted ? "unknown" : pool.account.spent || pools.strain(pool) > pool.violation_budget ? "warning" : "ok"),
   heads: ["Late", "Allowed"],
   cells: (pool) => [pools.late(pool), percent(pool.violation_budget, 1)],
   now: () => null,
   body: (pool, status, past) => [
+    missBudget(pool),
     h("div.cards", Object.entries(OBJECTIVES).map(([name, label]) => {
       const { mean_s, objective_s, late_least, late_most } = pool[name];
       return h("div",
@@ -92,8 +102,8 @@ export const pools = {
           { label: "mean", style: "first", key: `${name}_s` }, { label: "objective", style: "limit", level: objective_s },
         ] }));
     })),
-    h("p.note", `Figures are for the last ${pool.window_s / 60} min, and ${percent(pool.violation_budget, 1)} may be late. `,
-      `${pool.trusted} of ${pool.instances} instances are read.`),
+    h("p.note", `The charts' figures are for the last ${pool.window_s / 60} min. ${pool.trusted} of ${pool.instances} instances are read. `,
+      pool.planned.serving !== null && `The plan wants ${pool.planned.serving} serving and ${pool.planned.warm} warm.`),
   ],
 };
 
