@@ -23,7 +23,7 @@ from coldaisle.models.snapshot import Snapshot
 # For a stopped replica to serve again. Reports run from 4 to 23 minutes.
 _COLD_START_S = 600.0
 # The share of the time to first token that a flood of prompts may take. Chosen on halls 0-3.
-_FLOOD = 0.4
+_FLOOD = 0.7
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,8 @@ _PREFERENCE, _LATENCY, _HARD = 3.0, 2000.0, 1000.0
 _MOVE_PER_K, _MOVE_PER_FLOW = 0.03, 0.3
 # No instance is rested to save less than this share of its full power: a rush may come unforeseen.
 _READY_WORTH = 0.02
-# A conversation comes back for its cached prompt within about this long.
-_TURN_S = 45.0
+# A conversation comes back for its cached prompt within about this long. Chosen on halls 0-3.
+_TURN_S = 30.0
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from coldaisle.controller.mpc.plan import PLANS_MISSED, TAIL_DEVIATIONS, Plan
 from coldaisle.models.commands import Event
 from coldaisle.models.serving.account import MissAccountState
 
-# Too few instances cost more than too many, so a count rounds up from this fraction.
-_ROUND_UP = 0.4
+# The plan spreads a rest over several steps, so a count rounds up only from this fraction.
+_ROUND_UP = 0.6
 # The usual cost of reserve starts here, and is then learned over about so many plans: six hours.
 _FIRST_RESERVE_COST, _REMEMBERED_PLANS = 0.05, 360
 

@@ -16,11 +16,11 @@ _SLOTS = 60
 # Engines' histograms give only an estimate of what was late, so part of the budget is never spent.
 _SPENDABLE = 0.8
 # With this share of a window's allowance in hand, caution is this. Chosen on simulated halls 0-3.
-_CREDITS, _CAUTIONS = (-0.3, 0.0, 0.35), (3.3, 2.3, 0.8)
+_CREDITS, _CAUTIONS = (-0.3, 0.0, 0.35), (3.3, 2.1, 0.4)
 # The saving is given up over this long, and taken back as slowly.
 _GIVE_UP_S = 300.0
 # Caution falls by one deviation in no less than this, so that misses show before it goes further.
-_EASE_S = 300.0
+_EASE_S = 150.0
 # An overdraft of fewer requests than this may be chance.
 _LEAST_OVERDRAFT = 3.0
 # Fewer late requests than this say little of their rate, so they move caution less.
