@@ -4,7 +4,7 @@ python -m benchmarks.planner [--gpus 1024] [--plans 8]
     [--scenario day] [--seed 0] [--times 1 10 100]
 
 The requests come from the simulated hall in closed loop, a minute apart. do-mpc gets the same
-equations with a clock for every GPU, as one problem. Times are CPU time on one core.
+equations with choices for every server, as one problem. Times are CPU time on one core.
 """
 
 import argparse
@@ -20,11 +20,13 @@ import casadi as ca
 import numpy as np
 
 from benchmarks.verdict import end, scaling
+from coldaisle.base.arrays import group_mean
 from coldaisle.config.layout import Layout
 from coldaisle.controller.mpc.groups import Groups
 from coldaisle.controller.mpc.plan import STEPS_S
 from coldaisle.controller.mpc.planner import Division, Planner
-from coldaisle.controller.mpc.problem import IPOPT_OPTIONS, IslandShape, figures, formulate
+from coldaisle.controller.mpc.problem import IslandShape, figures, formulate
+from coldaisle.controller.mpc.solver import IPOPT_OPTIONS
 
 SETTLE_S = 300.0
 HEAT_UNIT_W = 1e4
@@ -42,26 +44,37 @@ def situations(layout, scenario, seed, count):
     from coldaisle.studies.offline import OfflineLoop
 
     hall, loop, requests, known = Hall(layout, scenario, seed, 1.0), OfflineLoop(layout), [], []
-    each_gpu = Groups.of(layout, np.arange(layout.gpu_count))
+    ours, each_server = Groups.of(layout), Groups.of(layout, layout.gpu_server)
     with patch.object(policy, "plan_request", wraps=policy.plan_request) as spy:
         while len(requests) < count:
             decision = loop.step(hall.read())
             if decision.request and hall.time_s >= SETTLE_S:
-                requests.append(decision.request)
                 situation = replace(spy.call_args.args[2], added_w=0.0)
-                known.append(policy.plan_request(layout, each_gpu, situation))
+                situation = replace(situation, demand=alike(situation.demand, layout))
+                requests.append(policy.plan_request(layout, ours, situation))
+                known.append(policy.plan_request(layout, each_server, situation))
             hall.apply(decision.approved)
             hall.advance(layout.site.control.period_s)
     return requests, known
 
 
+def alike(value, layout):
+    """Each instance as its pool's mean. The fast loop, not the plan, answers for how they differ."""
+    if is_dataclass(value):
+        return type(value)(*(alike(part, layout) for part in vars(value).values()))
+    pool = layout.instance_pool
+    if np.shape(value) == pool.shape and value.dtype == float:
+        return group_mean(value, pool, len(layout.pools))[pool]
+    return value
+
+
 class Explicit:
-    """A stage as do-mpc takes it. The state is setpoints, fans and supplies; the rest is chosen."""
+    """A stage as do-mpc takes it. The state is setpoints, fans, shares in service and supplies."""
 
     def __init__(self, shape, example):
         stage, zones = formulate(shape, example), len(shape.zone_team)
         count = stage.chosen.shape[0]
-        levers, free = count - zones - len(shape.size), list(range(count - zones))
+        levers, free = count - zones - 4 * len(shape.size), list(range(count - zones))
         kept, supply = [*range(levers), *range(count - zones, count)], stage.chosen[-zones:]
         next_supply = ca.substitute(-stage.imbalance, supply, 0 * supply)
         self.given, self.before, self.choices = stage.given, stage.before[kept], stage.chosen[free]
@@ -80,10 +93,10 @@ class Explicit:
 
 
 class WholeHall:
-    """The problem with nothing merged and nothing split: every GPU, zone and budget at once."""
+    """The problem with nothing merged and nothing split: every server, zone and budget at once."""
 
     def __init__(self, layout, example):
-        self.groups = Groups.of(layout, np.arange(layout.gpu_count))
+        self.groups = Groups.of(layout, layout.gpu_server)
         self._division = Division(self.groups, np.zeros(len(layout.zones), int))
         (self.island,) = self._division.islands
         stage = Explicit(self.island.shape, self.part(example))
@@ -109,7 +122,7 @@ class WholeHall:
 
 @dataclass(frozen=True)
 class Lifted(IslandShape):
-    """Each zone's heat is a variable. Otherwise every GPU would meet every other in the Hessian."""
+    """Each zone's heat is a variable. Otherwise every server would meet all others in the Hessian."""
 
     heats: list = field(default_factory=list)
     errors: list = field(default_factory=list)
@@ -175,13 +188,13 @@ class DoMpc:
         return choices, spent_s
 
 
-def for_each_gpu(layout, plan, request, detailed):
-    """Our plan as the whole hall's choices. Each GPU keeps its own need, as with the allocator."""
-    groups = Groups.of(layout)
-    slowed = (plan.clock / request.groups.needed_clock)[groups.of_gpu]
-    clock = np.clip(detailed.groups.needed_clock * slowed, detailed.curve.knee_clock[:, None], 1)
-    first_zone = np.unique(groups.zone_team, return_index=True)[1]
-    return np.vstack((plan.setpoint_c[first_zone], plan.fan, clock)).T
+def for_each_server(layout, values, detailed):
+    """Our plan as the whole hall's choices."""
+    group = Groups.of(layout).of_gpu[Groups.of(layout, layout.gpu_server).first_gpu]
+    serving, clock, warm = (values[name][group] for name in ("serving", "clock", "warm"))
+    caution = values["caution"][group] + detailed.serving.reserve.caution[:, None]
+    chosen = serving, clock, warm, np.log(values["batch"][group]), caution
+    return np.vstack((values["setpoint"], values["fan"], *chosen)).T
 
 
 def timed(function, *arguments):
@@ -190,7 +203,7 @@ def timed(function, *arguments):
 
 
 def compare(layout, requests, detailed):
-    hall, planner = WholeHall(layout, detailed[0]), Planner(layout)
+    hall, planner, twin = WholeHall(layout, detailed[0]), Planner(layout), Planner(layout)
     rival, build_s = timed(DoMpc, hall, detailed[0])
     print(f"{layout.gpu_count:,} GPUs. do-mpc is built in {build_s:.1f} s; our first plan builds.")
     print(
@@ -200,9 +213,9 @@ def compare(layout, requests, detailed):
     )
     times_s, excess = [], []
     for number, (request, each) in enumerate(zip(requests, detailed, strict=True), 1):
-        plan, ours_s = timed(planner.solve, request)
+        _, ours_s = timed(planner.solve, request)
         choices, theirs_s = rival.solve(each)
-        ours = hall.cost(each, for_each_gpu(layout, plan, request, each))
+        ours = hall.cost(each, for_each_server(layout, twin.values(request), each))
         theirs = hall.cost(each, choices)
         times_s.append((ours_s, theirs_s))
         excess.append(ours / theirs - 1)

@@ -20,6 +20,7 @@ from coldaisle.controller.mpc.solver import Problem, UnsolvedError
 from coldaisle.models.commands import Why
 
 _IMMINENT_S = 240.0
+# A strain this far under its limit is not what sets the clock.
 _EASY = 0.02
 _HURRY_K = 0.5
 # A dual below this is the interior-point method's residue, not a limit that binds.
@@ -31,7 +32,7 @@ _LEAST_GIVE = 0.01
 # What the rows of each of the problem's results stand for.
 _OUTPUTS = {"setpoint": "teams", "fan": "zones", "inlet": "zones"}
 _OUTPUTS |= dict.fromkeys(("clock", "power", "serving", "warm", "caution"), "groups")
-_OUTPUTS |= dict.fromkeys(("unserved", "strained"), "groups")
+_OUTPUTS |= dict.fromkeys(("batch", "unserved", "strained"), "groups")
 _PRICES = dict.fromkeys(("inlet_aim", "inlet_limit", "dew_point"), "zones")
 _PRICES |= {"gpu_heat": "groups", "budget": "portions"}
 
@@ -49,7 +50,7 @@ class Planner:
         try:
             # In the main thread, CasADi swallows Ctrl-C, and whatever else a signal raises.
             with ThreadPoolExecutor(1) as thread:
-                values = thread.submit(self._solve, request).result()
+                values = thread.submit(self.values, request).result()
         except UnsolvedError as error:
             return Plan.failed(request.time_s, str(error), (time.perf_counter() - started_s) * 1e3)
         groups, price = self._groups, {name: values[name].sum(axis=1) for name in _PRICES}
@@ -86,7 +87,7 @@ class Planner:
             solve_ms=(time.perf_counter() - started_s) * 1e3,
         )
 
-    def _solve(self, request: PlanRequest) -> dict[str, Floats]:
+    def values(self, request: PlanRequest) -> dict[str, Floats]:
         """The outputs and the limits' prices, put together for the whole hall."""
         groups, division, rows_of = self._groups, self._division, _OUTPUTS | _PRICES
         counts = {"zones": len(groups.zone_team), "teams": groups.teams, "groups": groups.count}

@@ -208,6 +208,7 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
             "power": power_w,
             "serving": in_service,
             "warm": warm,
+            "batch": batch,
             "caution": caution - caution_now,
             "unserved": unserved,
             "strained": known * (ca.fmax(ca.fmax(strains[0], strains[1]), strains[2]) - 1),
