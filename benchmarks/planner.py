@@ -59,7 +59,7 @@ def situations(layout, scenario, seed, count):
 
 
 def alike(value, layout):
-    """Each instance as its pool's mean. The fast loop, not the plan, answers for how they differ."""
+    """Each instance as its pool's mean. The fast loop answers for how they differ."""
     if is_dataclass(value):
         return type(value)(*(alike(part, layout) for part in vars(value).values()))
     pool = layout.instance_pool
@@ -69,7 +69,7 @@ def alike(value, layout):
 
 
 class Explicit:
-    """A stage as do-mpc takes it. The state is setpoints, fans, shares in service and supplies."""
+    """A stage as do-mpc takes it. Its state is setpoints, fans, who serves, and supplies."""
 
     def __init__(self, shape, example):
         stage, zones = formulate(shape, example), len(shape.zone_team)
