@@ -122,7 +122,7 @@ class WholeHall:
 
 @dataclass(frozen=True)
 class Lifted(IslandShape):
-    """Each zone's heat is a variable. Otherwise every server would meet all others in the Hessian."""
+    """Each zone's heat is a variable. Otherwise all its servers would meet in the Hessian."""
 
     heats: list = field(default_factory=list)
     errors: list = field(default_factory=list)
