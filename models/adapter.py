@@ -72,7 +72,7 @@ class Adapter:
     @property
     def trial_clock(self) -> Floats:
         """For each instance: a faster clock to try for now, or 0."""
-        return self._serving.trial_clock
+        return self._serving.trial_clock * self._learning
 
     @property
     def wrong(self) -> bool:

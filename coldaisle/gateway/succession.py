@@ -34,6 +34,7 @@ def with_adopted(listed: Site, adopted: tuple[ServerGroup, ...]) -> Site:
 
 def inherit(new: Loop, old: Loop) -> None:
     """The loop's memory, wherever it applies. Trips and limits are the orders' to carry over."""
+    _inherit_account(new, old)
     if not _same_shape(new.layout, old.layout):
         return
     site, before = new.layout.site, old.layout.site
@@ -48,9 +49,16 @@ def inherit(new: Loop, old: Loop) -> None:
 
 def inherit_readings(new: Loop, old: Loop) -> None:
     """After a hold, the controller believes in writes that were never made."""
+    _inherit_account(new, old)
     if new.layout is old.layout:
         new.state = replace(new.state, screen=old.screen.state, estimator=old.estimator.state)
         new.slowdown_watch.state = old.slowdown_watch.state
+
+
+def _inherit_account(new: Loop, old: Loop) -> None:
+    """What a pool has spent stays spent, whichever servers it has now."""
+    if new.layout.pools == old.layout.pools:
+        new.controller.account.state = old.controller.account.state
 
 
 def _same_shape(new: Layout, old: Layout) -> bool:

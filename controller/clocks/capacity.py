@@ -67,7 +67,7 @@ class Prospect:
     cached: Bools
     """For each instance: a limit would send its conversations away from their cache."""
     load: Floats
-    """For each pool: requests a second to be ready for. NaN where that is unknown."""
+    """For each pool: requests a second, with what clears a backlog. NaN where unknown."""
     known: Bools
     """For each instance: its latency is measured and follows the model."""
 

@@ -5,6 +5,7 @@ import pytest
 
 from coldaisle.controller.mpc.plan import Plan
 from coldaisle.drivers.sim.variation import Variation
+from coldaisle.gateway.succession import inherit, inherit_readings
 from coldaisle.models.commands import Why
 from tests.support.closed_loop import Rig
 
@@ -71,3 +72,11 @@ def test_the_cheapest_decode_clock_is_found_on_an_unknown_card(rtx_share, low, h
     rig.run(1400)
     assert low <= rig.controller.adapter.beliefs.cheapest_clocks[1].mean() <= high
     assert rig.hall.totals().slo_violation_rate < 0.005
+
+
+@pytest.mark.parametrize("carry", [inherit, inherit_readings])
+def test_what_was_spent_outlasts_a_hold_and_a_change_of_servers(carry):
+    old, new = (Rig(gpus=gpus).offline.loop for gpus in (16, 32))
+    old.controller.account.update(0.0, np.array([1000.0]), np.array([100.0]), 30.0)
+    carry(new, old)
+    assert new.controller.account.state.short.all()

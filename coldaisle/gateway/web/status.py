@@ -216,7 +216,7 @@ def _concerns(frame: Frame) -> list[View]:
     pools = [f"pools.{name}" for name in layout.pools]
     add(
         "warning",
-        "over its miss budget, so it gives up saving",
+        "over its miss budget",
         frame.controller.account.short,
         pools,
     )

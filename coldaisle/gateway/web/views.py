@@ -156,6 +156,7 @@ def pools_view(frame: Frame, history: RecentHistory) -> list[View]:
             "violation_budget": pool.violation_budget,
             "account": {
                 "window_s": pool.violation_window_s,
+                "covered_s": account.covered_s[p],
                 "late": account.late_share[p],
                 "spent": account.short[p],
                 "given_up": account.given_up[p],

@@ -70,3 +70,23 @@ def test_what_was_counted_before_a_jump_in_time_is_forgotten(jump_s):
     pool.run(10, 0.5)
     pool.time_s += jump_s
     assert pool.run(0.5, 0.0).late_share == 0
+
+
+def test_misses_that_come_in_lumps_cost_the_saving_too():
+    pool = Pool()
+    for _ in range(3):
+        pool.run(0.5, 0.2)
+        state = pool.run(4.5, 0.0)
+    assert state.given_up == 1
+
+
+def test_a_new_window_keeps_what_was_spent():
+    pool, longer = Pool(), Pool(violation_window_s=7200)
+    longer.account.state, longer.time_s = pool.run(10, 0.1), pool.time_s
+    assert longer.run(0.5, 0.0).short
+
+
+def test_a_count_that_is_no_number_spoils_nothing():
+    pool = Pool()
+    pool.run(0.5, np.nan)
+    assert np.isfinite(pool.run(1, 0.0).caution)

@@ -75,12 +75,12 @@ function late(least, most) {
 }
 
 function missBudget({ account, violation_budget }) {
-  const { late: share, window_s, spent, given_up } = account;
-  if (share === null) return h("p", `No requests yet. ${percent(violation_budget, 1)} may be late.`);
+  const { late: share, covered_s, spent, given_up } = account;
+  if (share === null) return h("p", `No requests have been counted lately. ${percent(violation_budget, 1)} may be late.`);
   const saving = given_up >= 1 ? " All saving is given up: it runs as it was found."
     : given_up > 0 ? ` ${percent(given_up)} of its saving is given up.` : "";
   return h("p", "Miss budget: ", h("strong", spent ? "spent" : "kept"),
-    `. About ${percent(share, 2)} were late in the last ${duration(window_s)}, and ${percent(violation_budget, 1)} may be.${saving}`);
+    `. About ${percent(share, 2)} were late in the last ${duration(covered_s)}, and ${percent(violation_budget, 1)} may be.${saving}`);
 }
 
 export const pools = {
