@@ -14,7 +14,7 @@ from coldaisle.controller.clocks.allocator import (
     PowerAllowance,
     Wish,
 )
-from coldaisle.controller.clocks.capacity import Prospect, Standing
+from coldaisle.controller.clocks.capacity import Lineup, Prospect
 from coldaisle.controller.clocks.pace import Course
 from coldaisle.controller.clocks.serving import Serving, ServingState
 from coldaisle.controller.cooling.moves import CoolingMoves, MovesState, shortages
@@ -166,12 +166,12 @@ class Controller:
         )
         asked = self._serving.clock
         (clock, why), allowance = paced(weight), self._allowance(snapshot, bounds)
-        standing, steering = None, Steering.none(len(layout.instances))
+        lineup, steering = None, Steering.none(len(layout.instances))
         if layout.instances and (span_s or plan or self._urgent(snapshot, bounds)):
             room, prospect = self._survey(snapshot, thermal, allowance, bounds, course, asked)
             wanted, given_up = self.tracker.instances(time_s)[0], self.account.state.given_up
             # Instances may be woken or switched at any time, but are rested only by a new plan.
-            standing = self._steerer.review(
+            lineup = self._steerer.review(
                 snapshot.steering, prospect, room, wanted, given_up, bool(plan)
             )
             events += self._sizing.review(span_s, prospect)
@@ -190,7 +190,7 @@ class Controller:
                 snapshot, self.tracker.state.plan, self._air.state
             )
             self._agenda = replace(self._agenda, setting=setting, setting_reason=reasons)
-        request = self._request(snapshot, thermal, bounds, standing) if plan_due else None
+        request = self._request(snapshot, thermal, bounds, lineup) if plan_due else None
         setting, reasons = self._agenda.setting, self._agenda.setting_reason
         gpus = chosen.cap_w, chosen.clock_mhz, chosen.why
         return Proposal(setting, reasons, *gpus, adapter.wrong, steering), request, events
@@ -315,12 +315,12 @@ class Controller:
         snapshot: Snapshot,
         thermal: ThermalEstimate,
         bounds: LimitsInForce,
-        standing: Standing | None,
+        lineup: Lineup | None,
     ) -> PlanRequest:
         beliefs, caution, demand = self.adapter.beliefs, self.account.state.caution, None
-        if standing:
+        if lineup:
             cost = self.tracker.state.reserve_cost
-            demand = self._serving.demand(snapshot, beliefs, caution, standing, cost)
+            demand = self._serving.demand(snapshot, beliefs, caution, lineup, cost)
         setpoint, fan = self._cooling.ranges(snapshot, self._air.state)
         situation = Situation(
             snapshot=snapshot,

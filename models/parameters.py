@@ -47,7 +47,15 @@ class Parameters:
         self._prior_variance = np.array([p.sd**2 for p in parameters])
         self._drift_per_s = np.array([p.drift_per_day**2 / 86_400 for p in parameters])
         covariance = np.tile(np.diag(self._prior_variance), (len(prior), 1, 1))
-        self.state = ParameterState(prior, covariance, np.ones(len(prior)))
+        self.state = self._prior = ParameterState(prior, covariance, np.ones(len(prior)))
+
+    def restore(self, state: ParameterState) -> None:
+        """A stored state may be of only the first parameters. The rest keep their priors."""
+        if (count := state.mean.shape[1]) < len(self._names):
+            mean, covariance = self._prior.mean.copy(), self._prior.covariance.copy()
+            mean[:, :count], covariance[:, :count, :count] = state.mean, state.covariance
+            state = ParameterState(mean, covariance, state.misfit)
+        self.state = state
 
     def sd_along(self, gradient: Floats) -> Floats:
         """The uncertainty of a prediction that has this gradient (a row for each thing)."""

@@ -73,7 +73,7 @@ class Prospect:
 
 
 @dataclass(frozen=True)
-class Standing:
+class Lineup:
     """Where steering has left each instance."""
 
     serving: Bools

@@ -13,9 +13,9 @@ CLEAR_BACKLOG_S = 5.0
 """Prompts that wait are to be cleared in this time. Chosen on simulated halls 0-3."""
 # Prefill for this share of a step moves the clock 63% of the way to prefill's cheapest. The same.
 _MUCH_PREFILL = 0.33
-# Whatever the model says, the clock rises to the top as streams cross a band this wide around their
+# Whatever the model says, the clock rises to the top as streams use up this last share of their
 # objective. The same.
-_OVERRUN = 0.3
+_OVERRUN = 0.2
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def paced_clock(
     # A prefill engine's gauge counts a queue, not a batch.
     batch = np.where(work.only_prefills, np.minimum(batch, 1), batch)
     needed = slowest_clock(grid, objective, reserve, rate, batch, (held - batch) * serving)
-    needed += (1 - needed) * np.clip((work.token_s / objective.tpot_s - 1) / _OVERRUN + 0.5, 0, 1)
+    needed += (1 - needed) * np.clip((work.token_s / objective.tpot_s - 1) / _OVERRUN + 1, 0, 1)
 
     # Work that is in hand takes the least energy at one clock, however long it may take.
     prefill_clock, decode_clock = beliefs.cheapest_clocks

@@ -6,10 +6,10 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Codes, Floats, fill, group_mean, group_sum, missing, spread
 from coldaisle.config.layout import Layout
-from coldaisle.controller.clocks.capacity import RISE_S, Capacity, Intake, Prospect, Standing
+from coldaisle.controller.clocks.capacity import RISE_S, Capacity, Intake, Lineup, Prospect
 from coldaisle.controller.clocks.pace import CLEAR_BACKLOG_S, Course, InHand, paced_clock
 from coldaisle.controller.mpc.plan import STARTS_S, STEPS_S
-from coldaisle.controller.mpc.serving_request import Demand
+from coldaisle.controller.mpc.serving_request import ServingDemand
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.commands import Why
 from coldaisle.models.serving.batch_limit import BatchLimit, BatchLimitState
@@ -190,9 +190,9 @@ class Serving:
         snapshot: Snapshot,
         beliefs: Beliefs,
         caution: Floats,
-        standing: Standing,
+        lineup: Lineup,
         reserve_cost: Floats,
-    ) -> Demand:
+    ) -> ServingDemand:
         """For the planner. `caution` and `reserve_cost` are for each pool."""
         trend, size, weight = (
             self._arrivals.trend,
@@ -205,19 +205,19 @@ class Serving:
         engine, mix = self._engine(snapshot, beliefs), self._tally.state.mix
 
         # To be ready is to manage while the conversations of one instance find no cache.
-        top_clock = np.maximum(standing.top_clock, engine.knee_clock)[None]
+        top_clock = np.maximum(lineup.top_clock, engine.knee_clock)[None]
         top = Pacing.at(engine, mix.with_hits_lost(1 / reserve.peers), top_clock)
         most = top.requests_per_s(
             largest_batch(top, self._objective, replace(reserve, surge_per_s=0.0))
         )
-        most = most[0] * standing.relief
+        most = most[0] * lineup.relief
         ahead_s = STARTS_S + np.array([[0], [RISE_S], [_COLD_START_S]])
         rate, soon, later = (self._forecast.predict(times_s) * size for times_s in ahead_s)
         rise = caution * np.maximum(trend.surge, self._drift.surge) * size
         # Bursts come quicker than any waking, and the next may be far larger than the last.
         ready = np.maximum(np.maximum(rate, soon) + rise, 2 * (1 - trend.duty) * self._total(most))
         wander = caution * self._drift.surge * size * np.sqrt(_COLD_START_S / STEPS_S[0])
-        return Demand(
+        return ServingDemand(
             engine=engine,
             mix=mix,
             objective=self._objective,
@@ -227,10 +227,10 @@ class Serving:
             clock=np.where(self._enabled[self._layout.instance_first_gpu], self.clock, 1),
             batch=snapshot.serving.running,
             cache_batch=self._batch_limit.cache_batch(),
-            serving=standing.serving,
-            movable=standing.movable,
+            serving=lineup.serving,
+            movable=lineup.movable,
             top_requests_per_s=most,
-            least_serving=standing.least_serving,
+            least_serving=lineup.least_serving,
             duty=trend.duty,
             reserve_cost=reserve_cost,
             requests_per_s=rate.T,

@@ -17,7 +17,7 @@ from coldaisle.controller.mpc.plan import (
     Range,
     ZoneRequest,
 )
-from coldaisle.controller.mpc.serving_request import Demand, serving_request
+from coldaisle.controller.mpc.serving_request import ServingDemand, serving_request
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.cost import Tariff
 from coldaisle.models.room.air import ZoneAir, running_room, supply_floor_c
@@ -74,7 +74,7 @@ class Situation:
     added_w: Floats | float = 0.0
     """For each group and step: what announced jobs will add to its draw at top clock."""
     tariff: Tariff | None = None
-    demand: Demand | None = None
+    demand: ServingDemand | None = None
 
 
 def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:

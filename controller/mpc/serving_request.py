@@ -21,7 +21,7 @@ _UNUSED = 0.5
 
 
 @dataclass(frozen=True)
-class Demand:
+class ServingDemand:
     """For each instance, down to `top_requests_per_s`."""
 
     engine: Engine
@@ -51,7 +51,7 @@ class Demand:
 
 
 def serving_request(
-    layout: Layout, groups: Groups, demand: Demand | None, gpu_w: Floats, growth: Floats
+    layout: Layout, groups: Groups, demand: ServingDemand | None, gpu_w: Floats, growth: Floats
 ) -> ServingRequest:
     """Each group takes a part of its pool's load, by what it could carry."""
     full_w = groups.total(layout.gpu_max_w) / growth

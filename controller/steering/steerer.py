@@ -6,7 +6,7 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Codes, Floats, Ints, fill, group_sum
 from coldaisle.config.layout import Layout
-from coldaisle.controller.clocks.capacity import RISE_S, Capacity, Intake, Prospect, Standing
+from coldaisle.controller.clocks.capacity import RISE_S, Capacity, Intake, Lineup, Prospect
 from coldaisle.controller.steering import weights as routing
 from coldaisle.controller.steering.headroom import Headroom
 from coldaisle.controller.steering.variants import choose_variants
@@ -99,7 +99,7 @@ class Steerer:
         wanted: Floats,
         given_up: Floats,
         may_rest: bool,
-    ) -> Standing:
+    ) -> Lineup:
         """`wanted` in service, and the share of its saving `given_up`, are for each pool."""
         layout, state = self._layout, self.state
         ours = layout.instance_route_enabled & (readings.holder <= Holder.OURS.value)
@@ -147,6 +147,7 @@ class Steerer:
         # The interlock may be holding a weight down; such an instance cannot be counted on in full.
         settled = (state.weight == state.target_weight) & (state.weight > 0)
         able = available * np.where(settled, np.fmin(readings.weight / (state.weight + 1e-9), 1), 1)
+        filling = available & (state.weight < state.target_weight)
         free, least = ours & prospect.known, np.zeros(len(self._pools))
         for p, (pool, mine) in enumerate(zip(self._pools, self._members, strict=True)):
             kept = bool((readings.kept[mine] > 0).all())
@@ -161,13 +162,13 @@ class Steerer:
                     order[mine] + 1 - room.relief[mine],
                     share * able[mine] / (_EMERGENCY_SPARE if room.emergency[mine].any() else 1),
                     count + given_up[p] * (len(mine) - count),
-                    may_rest,
+                    may_rest and not filling[mine].any(),
                 )
             else:
                 resting[mine] = False
         serving = available & ~resting
         self._apportion(capacity, prospect, room, resting, serving, given_up >= 1)
-        return Standing(serving, free & available, room.clock, room.relief, least)
+        return Lineup(serving, free & available, room.clock, room.relief, least)
 
     def _apportion(
         self,

@@ -17,7 +17,7 @@ from coldaisle.models.snapshot import Snapshot
 
 _LEAST_TOKENS, _LEAST_TIMED_REQUESTS = 500, 20
 # The model's own error, and that of a batch known only from a gauge that counts requests.
-_LATENCY_ERROR, _GAUGE_SCATTER = 0.02, 0.3
+_LATENCY_ERROR, _GAUGE_SCATTER = 0.02, 0.5
 # Two readings of the gauge say little of the batch between them if they differ by more than this.
 _STEADY_RATIO = 3.0
 # Of full power: the model's own error, and that of one reading.
@@ -26,8 +26,8 @@ _POWER_ERROR, _READING_ERROR = 0.005, 0.02
 _LOOK_BELOW = 0.1
 # An engine's prefill time includes the steps that it shares, so it tells only of long prompts.
 _LONG_TOKENS, _TIMED_ERROR, _TIMED_TAU_S = 2048, 0.3, 600.0
-# An instance defies the model while its recent errors, in the logarithm of time, are this large.
-_WRONG_ERROR, _RIGHT_ERROR, _ERROR_REVIEWS = 0.5, 0.25, 10
+# Doubt reopens while the misfit is over 2. One that stays there for minutes defies the model.
+_WRONG_MISFIT, _RIGHT_MISFIT, _MISFIT_REVIEWS = 1.9, 1.4, 20
 # A clock this much faster is tried while its gain in speed is in more doubt than this.
 _TRIAL_STEP, _WORTH_A_TRIAL = 0.25, 0.05
 _NUDGE = 1e-4
@@ -65,8 +65,8 @@ class ServingLearnerState:
     doubt: Floats
     trial_clock: Floats
     """A faster clock to try until the next review, or 0."""
-    error: Floats
-    """The mean square of recent errors, beyond their noise."""
+    misfit: Floats
+    """That of `latency`, over the last minutes."""
     wrong: Bools
     timed: Floats
     """For each pool: recent prefill seconds, computed tokens and requests."""
@@ -117,7 +117,7 @@ class ServingLearner:
         )
         self._window = np.zeros((len(_Window._fields), len(names)))
         self._batch, self._doubt = np.full(len(names), np.nan), np.zeros(len(names))
-        self.trial_clock, self._error = np.zeros((2, len(names)))
+        self.trial_clock, self._misfit = np.zeros(len(names)), np.ones(len(names))
         self.wrong, self._timed = np.zeros(len(names), bool), np.zeros((3, len(layout.pools)))
 
     @property
@@ -129,16 +129,17 @@ class ServingLearner:
             self._batch,
             self._doubt,
             self.trial_clock,
-            self._error,
+            self._misfit,
             self.wrong,
             self._timed,
         )
 
     @state.setter
     def state(self, state: ServingLearnerState) -> None:
-        self.latency.state, self.power.state = state.latency, state.power
+        self.latency.restore(state.latency)
+        self.power.restore(state.power)
         self._window, self._batch, self._doubt = state.window, state.batch, state.doubt
-        self.trial_clock, self._error = state.trial_clock, state.error
+        self.trial_clock, self._misfit = state.trial_clock, state.misfit
         self.wrong, self._timed = state.wrong, state.timed
 
     def watch(self, snapshot: Snapshot, served: Served) -> None:
@@ -186,9 +187,8 @@ class ServingLearner:
         noise = np.sqrt(_LATENCY_ERROR**2 + gauged + miscounted.sum(axis=0))
         self.latency.observe(span_s, -np.log(spent), (parts / spent).T, noise)
         misfit = self.latency.state.misfit
-        error = np.clip(np.abs(np.log(spent)) - 2 * noise, 0, 1)
-        self._error = self._error + fill(error**2 - self._error, 0.0) / _ERROR_REVIEWS
-        self.wrong = self._error > np.where(self.wrong, _RIGHT_ERROR, _WRONG_ERROR) ** 2
+        self._misfit = self._misfit + (spent > 0) * (misfit - self._misfit) / _MISFIT_REVIEWS
+        self.wrong = self._misfit > np.where(self.wrong, _RIGHT_MISFIT, _WRONG_MISFIT)
         self._learn_timed_prefill(span_s, served, usual)
         self._learn_power(span_s, window, count, parts[:3] / spent)
 

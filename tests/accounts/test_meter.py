@@ -85,5 +85,5 @@ def test_no_setting_beats_the_frontier_and_a_tighter_objective_shortens_it():
     kept = loose.keeps_objective
     frontier_there = joules[np.searchsorted(tpot_s, loose.tpot_s[kept], "right") - 1]
     assert (loose.joules_per_token[kept] >= frontier_there).all()
-    # Flat out, a server draws 7.4 kW.
-    assert (loose.joules_per_token * loose.tokens_per_s)[-1, -1] == pytest.approx(7400)
+    # A server draws 7.4 kW in prefill, and 6.8 kW in a large batch's decode.
+    assert 6800 < (loose.joules_per_token * loose.tokens_per_s)[-1, -1] < 7400

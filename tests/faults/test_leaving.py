@@ -30,7 +30,9 @@ async def test_a_budget_is_kept_and_named_through_a_hold_a_stop_a_crash_and_a_re
     named = f"first: 8 GPUs at up to {SHARE_W} W, for budgets.row"
 
     assert f"kept: {named}" in await command(rig, "hold")
-    assert (rig.caps_w, ceilings(rig), cooler.setpoint_c) == (AT_SHARES, [], FOUND_C)
+    assert (ceilings(rig), cooler.setpoint_c) == ([], FOUND_C)
+    # The lender's caps rise only once the borrower's are read back low.
+    await rig.until(lambda: rig.caps_w == AT_SHARES)
     await command(rig, "limit", "budgets.row", 6.8)
     await rig.until(lambda: rig.caps_w == [300] * 16)
     await command(rig, "limit", "budgets.row", "--lift")

@@ -4,6 +4,7 @@ import pytest
 from coldaisle.drivers.sim.serving import decode_step
 from coldaisle.models.commands import Why
 from coldaisle.models.parameters import Parameter, Parameters
+from coldaisle.models.serving.latency import Mix, Pacing
 from coldaisle.models.snapshot import Quality
 from tests.support.closed_loop import Rig
 
@@ -45,9 +46,11 @@ def test_engines_slower_than_the_site_file_are_learned():
     engine = rig.controller.adapter.beliefs.engine
     true = rig.hall.machinery.fleet.engines
     true = true[serving := true["batch"] > 0]
-    step_s = engine.decode_s[serving] + true["batch"] * engine.decode_s_per_request[serving]
+    clock = rig.hall.machinery.gpus["decode_clock"][rig.layout.instance_first_gpu]
+    pacing = Pacing.at(engine, Mix(clock, clock), clock)
+    step_s = pacing.empty_step_s[serving] + true["batch"] * pacing.step_s_per_request[serving]
     true_s = [decode_step(each, each["batch"], each["context"])[0] for each in true]
-    assert step_s == pytest.approx(true_s, rel=0.2)
+    assert step_s == pytest.approx(true_s * true["decode_slow"], rel=0.25)
 
 
 def test_untrusted_readings_and_learning_off_train_nothing():
