@@ -95,6 +95,17 @@ class ControllerState:
     sizing: SizingState
 
 
+@dataclass(frozen=True)
+class _Tracking:
+    """What serving asks for in one step, before heat and power have their say."""
+
+    clock: Floats
+    why: Codes
+    steering: Steering
+    lineup: Lineup | None = None
+    events: tuple[Event, ...] = ()
+
+
 class Controller:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -156,44 +167,55 @@ class Controller:
             span_s = min(time_s - last.reviewed_s, _MOST_SPAN_PERIODS * review_period_s)
             events += self._review(span_s, snapshot, thermal)
 
-        course, weight = (
-            self.tracker.course(time_s, self.account.state),
-            fill(snapshot.steering.weight, 1.0),
-        )
-        course = replace(course, least_clock=np.maximum(course.least_clock, adapter.trial_clock))
-        paced = partial(
-            self._serving.clocks, snapshot, adapter.beliefs, adapter.latency_wrong, course
-        )
-        asked = self._serving.clock
-        (clock, why), allowance = paced(weight), self._allowance(snapshot, bounds)
-        lineup, steering = None, Steering.none(len(layout.instances))
-        if layout.instances and (span_s or plan or self._urgent(snapshot, bounds)):
-            room, prospect = self._survey(snapshot, thermal, allowance, bounds, course, asked)
-            wanted, given_up = self.tracker.instances(time_s)[0], self.account.state.given_up
-            # Instances may be woken or switched at any time, but are rested only by a new plan.
-            lineup = self._steerer.review(
-                snapshot.steering, prospect, room, wanted, given_up, bool(plan)
-            )
-            events += self._sizing.review(span_s, prospect)
-        if self._steered:
-            intake = self._serving.intake(snapshot, adapter.beliefs)
-            steering = self._steerer.step(time_s, snapshot.steering, intake)
-            # Clocks rise before the work that is moved to them comes.
-            if (
-                (steering.weight > 0) & (weight == 0) | (steering.weight == 0) & (weight > 0)
-            ).any():
-                clock = np.maximum(clock, paced(fill(steering.weight, 1.0))[0])
-        chosen = self._allocate(snapshot, thermal, allowance, bounds.fail_safe, clock, why)
+        allowance = self._allowance(snapshot, bounds)
+        served = self._serve(snapshot, thermal, allowance, bounds, span_s, bool(plan))
+        chosen = self._allocate(snapshot, thermal, allowance, bounds.fail_safe, served)
 
         if layout.actuators and (span_s or plan):
             setting, reasons = self._cooling.propose(
                 snapshot, self.tracker.state.plan, self._air.state
             )
             self._agenda = replace(self._agenda, setting=setting, setting_reason=reasons)
-        request = self._request(snapshot, thermal, bounds, lineup) if plan_due else None
+        request = self._request(snapshot, thermal, bounds, served.lineup) if plan_due else None
         setting, reasons = self._agenda.setting, self._agenda.setting_reason
         gpus = chosen.cap_w, chosen.clock_mhz, chosen.why
-        return Proposal(setting, reasons, *gpus, adapter.wrong, steering), request, events
+        return (
+            Proposal(setting, reasons, *gpus, adapter.wrong, served.steering),
+            request,
+            events + served.events,
+        )
+
+    def _serve(
+        self,
+        snapshot: Snapshot,
+        thermal: ThermalEstimate,
+        allowance: PowerAllowance,
+        bounds: LimitsInForce,
+        span_s: float,
+        planned: bool,
+    ) -> _Tracking:
+        """`span_s` is 0 between reviews. Only a step that brings a plan may rest an instance."""
+        layout, time_s, beliefs = self._layout, snapshot.time_s, self.adapter.beliefs
+        course = self.tracker.course(time_s, self.account.state)
+        least_clock = np.maximum(course.least_clock, self.adapter.trial_clock)
+        course, asked = replace(course, least_clock=least_clock), self._serving.clock
+        paced = partial(self._serving.clocks, snapshot, beliefs, self.adapter.latency_wrong, course)
+        weight = fill(snapshot.steering.weight, 1.0)
+        wanted = _Tracking(*paced(weight), Steering.none(len(weight)))
+        if layout.instances and (span_s or planned or self._urgent(snapshot, bounds)):
+            room, prospect = self._survey(snapshot, thermal, allowance, bounds, course, asked)
+            counts = self.tracker.instances(time_s)[0], self.account.state.given_up
+            lineup = self._steerer.review(snapshot.steering, prospect, room, *counts, planned)
+            wanted = replace(wanted, lineup=lineup, events=self._sizing.review(span_s, prospect))
+        if not self._steered:
+            return wanted
+        intake = self._serving.intake(snapshot, beliefs)
+        wanted = replace(wanted, steering=self._steerer.step(time_s, snapshot.steering, intake))
+        # Clocks rise before the work that is moved to them comes.
+        moved = fill(wanted.steering.weight, weight)
+        if ((moved > 0) != (weight > 0)).any():
+            return replace(wanted, clock=np.maximum(wanted.clock, paced(moved)[0]))
+        return wanted
 
     def _due(self, time_s: float, last_s: float, period_s: float) -> bool:
         # Half a step's grace, so that jitter does not put it off by a whole one.
@@ -213,11 +235,11 @@ class Controller:
         thermal: ThermalEstimate,
         allowance: PowerAllowance,
         fail_safe: Bools,
-        clock: Floats,
-        why: Codes,
+        served: _Tracking,
     ) -> Allocation:
         layout, (planned, cooled) = self._layout, self.tracker.clocks(snapshot.time_s)
-        clock, why = np.where(fail_safe, 1.0, clock), np.where(fail_safe, Why.FAIL_SAFE.value, why)
+        clock = np.where(fail_safe, 1.0, served.clock)
+        why = np.where(fail_safe, Why.FAIL_SAFE.value, served.why)
         clock, why = np.fmin(cooled, clock), np.where(cooled < clock, Why.COOLING.value, why)
         # The recent draw of one that has just been idle, or starved, says little of its need.
         working = spread(snapshot.serving.running + snapshot.steering.weight, layout.gpu_instance)

@@ -26,10 +26,14 @@ from coldaisle.controller.mpc.plan import STEPS_S, TAIL_DEVIATIONS, PlanRequest,
 from coldaisle.models.room.physics import AIR_SPARE
 from coldaisle.models.serving.latency import Pacing
 
-# What a unit over each limit costs. The order matters more than the values: a tenth of the clock
-# saves about 6% of power and a kelvin about 0.7%. So a preference just outbids energy, latency
-# outbids any preference, and over the span of a kelvin or a percent the hard limits outbid latency.
-_PREFERENCE, _LATENCY, _HARD = 3.0, 2000.0, 1000.0
+# The order matters more than the values. A tenth of the clock saves about 6% of power and a kelvin
+# about 0.7%, so latency outbids energy and the inlet aim, and the hard limits outbid latency.
+_AIR_SHORTAGE_PER_PERCENT = 0.5
+_WARMTH_PER_K = 3.0
+_READY_PER_SHARE, _LATENCY_PER_SHARE = 200.0, 2000.0
+_DEW_POINT_PER_K, _BUDGET_PER_PERCENT, _INLET_LIMIT_PER_K = 100.0, 500.0, 1000.0
+# Above the energy that is in doubt, and below every limit.
+_TRIAL_PER_K = 1.0
 _MOVE_PER_K, _MOVE_PER_FLOW = 0.03, 0.3
 # No instance is rested to save less than this share of its full power: a rush may come unforeseen.
 _READY_WORTH = 0.02
@@ -156,7 +160,7 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
     precooled_c = soft_max(supply, zones.precool_floor_c, 0.2)
     cost += ca.dot(zones.cold_w_per_k, precooled_c) * percent_per_w
     astray_k = soft_max(setpoint - zones.trial_c, zones.trial_c - setpoint, 0.1)
-    cost += _PREFERENCE / 3 * ca.dot(zone_share, astray_k * zones.trial_side**2)
+    cost += _TRIAL_PER_K * ca.dot(zone_share, astray_k * zones.trial_side**2)
     moves = _MOVE_PER_K * _moved(given.setpoint, team_setpoint - setpoint_before, 0.1)
     moves += _MOVE_PER_FLOW * _moved(given.fan, fan - fan_before, 0.01)
     # A move costs the same however long its step is.
@@ -164,30 +168,30 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
     # The account sets one price on a late request, so most reserve is given up where it is dearest.
     late_w = TAIL_DEVIATIONS * load.reserve_j * load.duty * load.requests_per_s
     late_w *= ca.exp((caution_now - caution) / TAIL_DEVIATIONS)
-    moved = 2 * rested + in_service - in_service_before
-    wasted_w = load.full_w * (power.decode(load.clock, 1, 0) - at_rest) * moved / step_s
-    wasted_w = wasted_w * serving.share.move_price + load.full_w * (
-        at_rest * warm - _READY_WORTH * in_service
-    )
+    # An instance that fills or drains is busy for little. One that stands warm could be lent out.
+    moved = (2 * rested + in_service - in_service_before) * serving.share.move_price / step_s
+    wasted = (power.decode(load.clock, 1, 0) - at_rest) * moved + at_rest * warm
+    wasted_w = load.full_w * (wasted - _READY_WORTH * in_service)
     cost += ca.dot(known, late_w + given.energy_weight * wasted_w) * percent_per_w
 
     # What it should keep within. A burst of load arrives faster than a fan may be rewritten.
     drawn_flow = room.drawn_flow(soft_max(heat_w, zones.peak_heat_w, 100.0))
     claimed_w = power_w + known * (claimed_w - serving_w)
     over_w = _members(given.budget_w.shape[0], shape.portions) @ claimed_w - given.budget_w
-    latency = _LATENCY * asked.worth * group_share
+    ready, latency = (p * asked.worth * group_share for p in (_READY_PER_SHARE, _LATENCY_PER_SHARE))
     limits = {
-        "airflow": (100 * (AIR_SPARE * drawn_flow - fan), _PREFERENCE / 6 * zone_share),
-        "inlet_aim": (inlet - zones.inlet_aim_c, _PREFERENCE * zone_share),
-        "gpu_heat": (hot_c - asked.hot_headroom_k, _PREFERENCE * group_share),
-        "started": (load.started_share - in_service - warm, latency / 10),
-        "ready": (load.ready_share - in_service, latency / 10),
+        "airflow": (100 * (AIR_SPARE * drawn_flow - fan), _AIR_SHORTAGE_PER_PERCENT * zone_share),
+        "inlet_aim": (inlet - zones.inlet_aim_c, _WARMTH_PER_K * zone_share),
+        "gpu_heat": (hot_c - asked.hot_headroom_k, _WARMTH_PER_K * group_share),
+        "started": (load.started_share - in_service - warm, ready),
+        "ready": (load.ready_share - in_service, ready),
         "speed": (asked.needed_clock - clock, latency),
         "load": (unserved, latency),
+        # Dearer than the load, so that a plan under strain says how much of it will be late.
         "strain": (ca.vertcat(*(known * s - 1 for s in strains)), ca.repmat(2 * latency, 3)),
-        "dew_point": (zones.supply_floor_c - supply, _HARD / 10 * zone_share),
-        "budget": (over_w * percent_per_w, _HARD / 2 * ca.DM.ones(over_w.shape)),
-        "inlet_limit": (inlet - zones.inlet_limit_c, _HARD * zone_share),
+        "dew_point": (zones.supply_floor_c - supply, _DEW_POINT_PER_K * zone_share),
+        "budget": (over_w * percent_per_w, _BUDGET_PER_PERCENT * ca.DM.ones(over_w.shape)),
+        "inlet_limit": (inlet - zones.inlet_limit_c, _INLET_LIMIT_PER_K * zone_share),
     }
     now, low, high = (ca.vertcat(*each) for each in zip(*spans, strict=True))
     return Stage(

@@ -13,6 +13,7 @@ from coldaisle.controller.mpc.plan import (
     STARTS_S,
     STEPS_S,
     GroupRequest,
+    LoadRequest,
     PlanRequest,
     Range,
     ZoneRequest,
@@ -90,7 +91,7 @@ def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:
         room=room,
         curve=now.beliefs.curve.take(groups.first_gpu),
         zones=zones,
-        groups=_group_request(layout, groups, now, zones, growth, serving.load.known > 0),
+        groups=_group_request(layout, groups, now, zones, growth, serving.load),
         serving=serving,
         setpoint=now.setpoint,
         fan=now.fan,
@@ -149,7 +150,12 @@ def _zone_request(
 
 
 def _group_request(
-    layout: Layout, groups: Groups, now: Situation, zones: ZoneRequest, growth: Floats, known: Bools
+    layout: Layout,
+    groups: Groups,
+    now: Situation,
+    zones: ZoneRequest,
+    growth: Floats,
+    load: LoadRequest,
 ) -> GroupRequest:
     thermal, gpu_w = now.thermal, now.draw.mean_w
     inlet_c = fill(now.air.inlet_c, zones.supply_c + zones.rise_k)
@@ -158,13 +164,14 @@ def _group_request(
     k_per_w = thermal.steady_k_per_w(gpu_w)[hot]
     at_zero_k = headroom_k[hot] + k_per_w * gpu_w[hot] + spread(inlet_c, groups.zone, 0.0)
     own_share = gpu_w[hot] / np.maximum(groups.total(gpu_w), 1)
-    draw_w = (groups.total(now.draw.at_top_clock_w) * ~known)[:, None] + 0 * STEPS_S
-    if np.ndim(now.added_w):
-        # An announced job does not run at the clock that serving would keep on the same GPUs.
-        draw_w += (
-            now.added_w
-            / np.where(known, now.beliefs.curve.knee_power[groups.first_gpu], 1)[:, None]
-        )
+    known = load.known > 0
+    # An announced job does not run at the clock that serving keeps on the same GPUs.
+    paced = now.beliefs.curve.take(groups.first_gpu).share(load.clock)[:, None]
+    draw_w = (
+        (groups.total(now.draw.at_top_clock_w) * ~known)[:, None]
+        + now.added_w / paced
+        + 0 * STEPS_S
+    )
     slowest = np.where(known[groups.of_gpu] & layout.gpu_clock_enabled, 0, now.needed_clock)
     servers = layout.gpu_server[groups.first_gpu].tolist()
     rank = np.unique([-layout.servers[s].group.priority for s in servers], return_inverse=True)[1]
@@ -172,6 +179,7 @@ def _group_request(
         top_draw_w=draw_w / growth[:, None],
         rest_w=groups.rest_w / growth,
         needed_clock=groups.mean(slowest)[:, None] + 0 * STEPS_S,
+        # A quarter is well outside what groups of one priority differ by in goodput for each watt.
         worth=1 / (1 + 3 * rank),
         hot_headroom_k=fill(at_zero_k - layout.site.control.thermal_margin_k, _FAR_K),
         hot_k_per_w=fill(k_per_w * own_share, 0.0),
