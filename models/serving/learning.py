@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coldaisle.base.arrays import Bools, Floats, Ints, fill, group_sum, spread
+from coldaisle.base.arrays import Bools, Floats, Ints, fill, group_min, group_sum, spread
 from coldaisle.base.compiled import ChangedRows, kernel
 from coldaisle.config.layout import Layout
 from coldaisle.models.beliefs import Beliefs
@@ -26,8 +26,7 @@ _POWER_ERROR, _READING_ERROR = 0.005, 0.02
 _LOOK_BELOW = 0.1
 # An engine's prefill time includes the steps that it shares, so it tells only of long prompts.
 _LONG_TOKENS, _TIMED_ERROR, _TIMED_TAU_S = 2048, 0.3, 600.0
-# Doubt reopens while the misfit is over 2. One that stays there for minutes defies the model.
-_WRONG_MISFIT, _RIGHT_MISFIT, _MISFIT_REVIEWS = 1.9, 1.4, 20
+_WRONG_MISFIT, _RIGHT_MISFIT = 3.0, 1.5
 # A clock this much faster is tried while its gain in speed is in more doubt than this.
 _TRIAL_STEP, _WORTH_A_TRIAL = 0.25, 0.05
 _NUDGE = 1e-4
@@ -62,11 +61,11 @@ class ServingLearnerState:
     window: Floats
     batch: Floats
     """At the last reading."""
+    pending: Floats
+    """Sums over the steps since then: of 1, 1 / clock, clock and power."""
     doubt: Floats
     trial_clock: Floats
     """A faster clock to try until the next review, or 0."""
-    misfit: Floats
-    """That of `latency`, over the last minutes."""
     wrong: Bools
     timed: Floats
     """For each pool: recent prefill seconds, computed tokens and requests."""
@@ -94,9 +93,9 @@ class ServingLearner:
         self.latency = Parameters(
             names,
             [
-                logged("prefill_s_per_token", 0.5),
-                logged("decode_s", 0.5),
-                logged("decode_s_per_request", 0.8, 100),
+                logged("prefill_s_per_token", 0.3),
+                logged("decode_s", 0.3),
+                logged("decode_s_per_request", 0.5),
                 logged("slowdown_at_knee", 0.6),
                 logged("prefill_bound", 0.15, 1.5),
                 logged("slowdown_bend", 0.3, 1.9),
@@ -117,7 +116,7 @@ class ServingLearner:
         )
         self._window = np.zeros((len(_Window._fields), len(names)))
         self._batch, self._doubt = np.full(len(names), np.nan), np.zeros(len(names))
-        self.trial_clock, self._misfit = np.zeros(len(names)), np.ones(len(names))
+        self.trial_clock, self._pending = np.zeros(len(names)), np.zeros((4, len(names)))
         self.wrong, self._timed = np.zeros(len(names), bool), np.zeros((3, len(layout.pools)))
 
     @property
@@ -127,9 +126,9 @@ class ServingLearner:
             self.power.state,
             self._window,
             self._batch,
+            self._pending,
             self._doubt,
             self.trial_clock,
-            self._misfit,
             self.wrong,
             self._timed,
         )
@@ -139,7 +138,7 @@ class ServingLearner:
         self.latency.restore(state.latency)
         self.power.restore(state.power)
         self._window, self._batch, self._doubt = state.window, state.batch, state.doubt
-        self.trial_clock, self._misfit = state.trial_clock, state.misfit
+        self._pending, self.trial_clock = state.pending, state.trial_clock
         self.wrong, self._timed = state.wrong, state.timed
 
     def watch(self, snapshot: Snapshot, served: Served) -> None:
@@ -150,16 +149,24 @@ class ServingLearner:
         _gather(rows, batch, *read, *gpu)
         curve, power = self._prior.power, power_w / self._full_w
         paced = clock = np.maximum(clock, curve.knee_clock) + 0 * power
+        # An old reading's clock is not the one that the engine's counters ran at. Its ceiling is.
+        if (old := gpus.age_s > 2 * layout.site.control.period_s).any():
+            ceiling = np.where(old, gpus.ceiling_mhz / layout.gpu_max_mhz, np.nan)
+            ceiling = group_min(ceiling, layout.gpu_instance, len(batch))
+            paced = fill(np.clip(ceiling, curve.knee_clock, 1), clock) + 0 * clock
         if (capped := (cap < curve.share(clock)) & (batch > 0)).any():
             # Prefill then runs slower than the clock that is seen, and the draw is the cap's.
-            paced = np.where(capped, curve.clock_for(cap), clock)
+            paced = np.where(capped, curve.clock_for(cap), paced)
             power = np.where(capped, np.nan, power)
             # Under the knee it duty-cycles, which the model does not cover.
             paced[cap < curve.knee_power] = np.nan
 
         fresh, before = served.span_s > 0, self._batch
         self._batch = np.where(fresh | np.isnan(batch), batch, before)
-        usable = fresh & ~(snapshot.steering.variant > 0) & ~np.isnan(paced)
+        # An engine may be read less often than its GPUs, and their clocks move meanwhile.
+        sums = self._pending + np.array((np.ones(len(batch)), 1 / paced, clock, power))
+        self._pending, (period, clock, power) = np.where(fresh, 0, sums), sums[1:] / sums[0]
+        usable = fresh & ~(snapshot.steering.variant > 0) & ~np.isnan(period)
         idle = usable & (batch + before + served.requests == 0)
         # Work that is done again after a pre-emption is in no counter.
         steady = usable & self._batches & (served.preemptions == 0)
@@ -168,7 +175,7 @@ class ServingLearner:
         busy = (
             *(steady, served.span_s, mean_batch, served.computed_tokens, served.computed_variance),
             *(served.output_tokens, served.output_variance, served.output_tokens / mean_batch),
-            *(1 / paced, clock, power),
+            *(period, clock, power),
         )
         sample = np.where(steady, busy, 0), np.where(idle, (idle, clock, power), 0)
         self._window = self._window + np.vstack(sample)
@@ -187,8 +194,7 @@ class ServingLearner:
         noise = np.sqrt(_LATENCY_ERROR**2 + gauged + miscounted.sum(axis=0))
         self.latency.observe(span_s, -np.log(spent), (parts / spent).T, noise)
         misfit = self.latency.state.misfit
-        self._misfit = self._misfit + (spent > 0) * (misfit - self._misfit) / _MISFIT_REVIEWS
-        self.wrong = self._misfit > np.where(self.wrong, _RIGHT_MISFIT, _WRONG_MISFIT)
+        self.wrong = misfit > np.where(self.wrong, _RIGHT_MISFIT, _WRONG_MISFIT)
         self._learn_timed_prefill(span_s, served, usual)
         self._learn_power(span_s, window, count, parts[:3] / spent)
 

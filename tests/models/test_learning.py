@@ -72,6 +72,7 @@ def test_an_instance_that_defies_the_model_is_let_go():
     def spurt_now_and_then(snapshot):
         extra[0] += 300_000 * (random.random() < 0.1)
         snapshot.serving.output_tokens[0] += extra[0]
+        snapshot.serving.prompt_tokens[0] += 3 * extra[0]
 
     rig = Rig()
     decision = rig.run(1500, spurt_now_and_then)

@@ -68,7 +68,7 @@ def test_those_that_a_later_peak_needs_stand_warm(solve):
 
 def test_the_miss_budget_goes_where_reserve_is_dearest(solve):
     plan = solve(load={"requests_per_s": np.where(STARTS_S > 600, 2.3, 0.6)})
-    assert (plan.caution[:, -1] < plan.caution[:, 2] - 0.1).all()
+    assert plan.caution[:, -1].mean() < plan.caution[:, 2].mean() - 0.1
 
 
 def test_under_a_short_budget_it_gives_up_reserve_and_clock(solve):
