@@ -4,6 +4,7 @@ Parts of a hall that share no setpoint and no server are islands, and are planne
 power budget can join them. It is divided among them first, by what each will need.
 """
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -35,6 +36,8 @@ _OUTPUTS |= dict.fromkeys(("clock", "power", "serving", "warm", "caution"), "gro
 _OUTPUTS |= dict.fromkeys(("batch", "unserved", "strained"), "groups")
 _PRICES = dict.fromkeys(("inlet_aim", "inlet_limit", "dew_point"), "zones")
 _PRICES |= {"gpu_heat": "groups", "budget": "portions"}
+# Ctrl-C as a solve's thread starts leaves it running, and two threads in CasADi corrupt its memory.
+_SOLVING = threading.Lock()
 
 
 class Planner:
@@ -96,9 +99,10 @@ class Planner:
         portion_w = division.portion_w(request)
         for number, island in enumerate(division.islands):
             part = island.part(request, portion_w)
-            if island.shape not in self._problems:
-                self._problems[island.shape] = Problem(island.shape, part)
-            found = self._problems[island.shape].solve(number, part)
+            with _SOLVING:
+                if island.shape not in self._problems:
+                    self._problems[island.shape] = Problem(island.shape, part)
+                found = self._problems[island.shape].solve(number, part)
             for name, of in rows_of.items():
                 values[name][getattr(island, of)] = found[name]
         return values

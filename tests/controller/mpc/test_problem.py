@@ -1,6 +1,7 @@
 """The planner's solver, its islands, coolant loops and tariffs, each on a real request."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -83,6 +84,13 @@ def test_ctrl_c_during_a_solve_is_not_lost():
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, handler)
+
+
+def test_a_solve_that_was_left_running_does_not_corrupt_the_next():
+    rig = started("day")
+    planner, requests = Planner(rig.layout), [rig.request, strained(rig.request)] * 4
+    with ThreadPoolExecutor(4) as threads:
+        assert all(plan.solved for plan in threads.map(planner.solve, requests))
 
 
 def test_a_plan_that_starts_from_the_last_is_that_of_a_fresh_start():
