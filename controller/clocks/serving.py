@@ -181,7 +181,11 @@ class Serving:
         waiting = self._total(np.fmax(_waiting(snapshot), 0) * full) / np.maximum(
             self._total(full), 1
         )
-        limited = (self._batch_limit.state.kv_batch > 0) & ~mix.cached
+        # A conversation that is sent elsewhere loses its cached prompt. That is worth it only where
+        # a queue stands behind a full cache, and others have room.
+        full_cache = self._batch_limit.state.kv_batch > 0
+        room = self._total(~full_cache & (snapshot.steering.weight > 0))[self._pool] > 0
+        limited = full_cache & (~mix.cached | room & (snapshot.serving.waiting > 0))
         places = np.where(limited, np.ceil(self._batch_limit.most() * 1.02), np.inf)
         return Intake(np.maximum(flood, waiting[self._pool] - flood), places)
 
