@@ -91,7 +91,14 @@ class Loop:
         screened, thermal = self.observe(snapshot)
         allowed = self.interlock.bounds(screened, orders)
         cut = allowed.limit_w < self.layout.budget_limit_w
-        bounds = LimitsInForce(allowed.available_w, cut, allowed.cooling_w, allowed.fail_safe)
+        bounds = LimitsInForce(
+            allowed.available_w,
+            cut,
+            allowed.cooling_w,
+            allowed.fail_safe,
+            allowed.most_w,
+            allowed.held,
+        )
         announced = self.controller.jobs.take(screened.time_s, orders)
         proposal, request, events = self.controller.step(screened, thermal, bounds, plan)
         proposal, tested = self.step_test.step(screened, thermal, proposal)

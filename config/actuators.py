@@ -13,9 +13,9 @@ from typing import Any, Literal, TypeVar, get_args
 from pydantic import Field, create_model
 
 from coldaisle.config.draft import BLANK
-from coldaisle.config.point_base import FLOW_UNITS, Unit
+from coldaisle.config.point_base import FLOW_UNITS, PRESSURE_UNITS, Unit
 from coldaisle.config.points import Point
-from coldaisle.config.section import Percent, Positive, Section
+from coldaisle.config.section import AirCelsius, Percent, Positive, Section
 
 ASHRAE_K_PER_H, _ASHRAE_K_PER_QUARTER_HOUR = 20.0, 5.0
 _Table = TypeVar("_Table", bound=Section)
@@ -73,9 +73,10 @@ class ActuatorKind:
     """1 if a higher value cools more."""
     slew: Callable[[Any, Any], Slew]
     """From the site and one of its zones."""
-    zone_field: str
+    zone_field: str | None = None
     """Under this name, the API shows a zone's mean."""
 
+    # The plant room is its own unit and its own zone.
     # Keys of its unit's table. The point's key is also the name of the kind, and of its lever.
     point: Key
     step: Key
@@ -94,6 +95,11 @@ class ActuatorKind:
     """It is a temperature that must stay over the dew point."""
     must_be_followed: bool = False
     """Its unit trips unless the air or coolant follows it. A unit has one such kind at most."""
+    moves_water: bool = False
+    """It goes to its safe value when cooling is lost. A fan does not: more air through a coil that
+    is at its limit only comes out warmer."""
+    unloads_chillers: bool = False
+    """A move away from safe could make a chiller that has just started stop again."""
     peer_spread: float = math.inf
     """How far it may leave one in its zone that is stuck, which would then take all the load."""
 
@@ -198,9 +204,62 @@ PUMP = ActuatorKind(
     high=_SAFE_PUMP,
     safe=_SAFE_PUMP,
     unattended=Key("unattended_pump_min_pct", Percent, 100.0, _LEFT_AT),
+    moves_water=True,
 )
 
-KINDS = {kind.name: kind for kind in (SETPOINT, FAN, PUMP)}
+
+def _plant_keys(stem: str, unit: str, meaning: str, step: float, unattended: str) -> dict[str, Any]:
+    """No bound has a default: only the plant's engineer knows what its machines accept."""
+    number = (AirCelsius if unit == "c" else Positive) | None
+    safe = "Where fail-safe puts it."
+    left = "The furthest from safe that carries the full load, if the gateway dies and leaves it."
+    return {
+        "point": Key(f"{stem}_setpoint", Point | None, None, meaning),
+        "step": Key(f"{stem}_step_{unit.replace('c', 'k')}", Positive, step, "The smallest move."),
+        "low": Key(f"{stem}_min_{unit}", number, None, "Hard bounds."),
+        "high": Key(f"{stem}_max_{unit}", number, None, "Hard bounds."),
+        "safe": Key(f"safe_{stem}_{unit}", number, None, safe),
+        "unattended": Key(f"unattended_{stem}_{unattended}_{unit}", number, None, left),
+    }
+
+
+CHILLED = ActuatorKind(
+    governs={"water": "chilled water"},
+    measure=replace(TEMPERATURE, usual=(3, 30)),
+    safe_direction=-1,
+    # Under half as fast as a loop warms with no cooling, so that a rise never idles the chillers.
+    slew=lambda site, plant: Slew(12 / 3600, 0.5),
+    dew_point_binds=True,
+    unloads_chillers=True,
+    **_plant_keys("chilled", "c", "The chilled water's setpoint.", 0.5, "max"),
+)
+CONDENSER = ActuatorKind(
+    governs={"water": "condenser water"},
+    measure=replace(TEMPERATURE, usual=(3, 40)),
+    safe_direction=-1,
+    slew=lambda site, plant: Slew(30 / 3600, 2.0),
+    **_plant_keys("condenser", "c", "The setpoint that the towers hold.", 0.5, "max"),
+)
+PRESSURE = ActuatorKind(
+    governs={"water": "loop's pressure"},
+    measure=Measure(
+        symbol="kPa",
+        words="a pressure",
+        point_units=PRESSURE_UNITS,
+        plausible=(1.0, 2000.0),
+        usual=(15, 700),
+        grids=((1.0, 0.0), (6.894757, 0.0)),  # Whole kPa, and whole psi.
+        metric=("pascals", 1e-3),
+        bacnet_units="kilopascals",
+    ),
+    safe_direction=1,
+    slew=lambda site, plant: Slew(10 / 60, 20.0),
+    moves_water=True,
+    **_plant_keys("pressure", "kpa", "The loop's differential pressure setpoint.", 5.0, "min"),
+)
+
+PLANT_KINDS = CHILLED, CONDENSER, PRESSURE
+KINDS = {kind.name: kind for kind in (SETPOINT, FAN, PUMP, *PLANT_KINDS)}
 
 MOVERS = {"air": FAN, "liquid": PUMP}
 """What moves each medium. The room model takes either for its zone's flow."""

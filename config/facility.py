@@ -1,4 +1,4 @@
-"""Zones, cooling units and power budgets. The keys for fans are in `actuators`."""
+"""Zones, cooling units, power budgets and feeds. The keys for fans are in `actuators`."""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -9,6 +9,7 @@ from coldaisle.config.points import Point
 from coldaisle.config.priors import ZoneModel
 from coldaisle.config.section import AirCelsius, NonNegative, Positive, Section
 
+MAX_DEPTH = 8
 ALL_LEVERS = (*KINDS, "clock", "cap", "route", "batch", "variant")
 if TYPE_CHECKING:
     Lever = str
@@ -31,6 +32,8 @@ class Zone(Section):
     """The fastest rise of a setpoint: 20 by default."""
     dew_point_margin_k: NonNegative = 2.0
     """The supply stays this far above the dew point."""
+    ride_through_s: NonNegative = 180.0
+    """It keeps enough stored cold to outlast a total loss of cooling for this long."""
 
     setpoint_min_c: AirCelsius = 15.0
     """Hard bounds. In order: min, safe, unattended, max."""
@@ -95,6 +98,10 @@ class BaseUnit(Section):
     """No while off or on standby."""
     online: Point | None = None
     """No when a protocol gateway has lost the unit and serves old values."""
+    alarm: Point | None = None
+    """Yes while it cannot cool. If no other unit of its zone can, that is a loss of cooling."""
+    valve: Point | None = None
+    """How far its valve on the plant's water is open."""
 
 
 @with_unit_keys
@@ -127,6 +134,37 @@ class Budget(Section):
     """The meter. Without one, the rest of each server counts at its worst."""
     limit: Point | None = None
     """A limit signalled by the BMS. The lower of the two binds."""
+    feeds: tuple[str, ...] = ()
+    """The feeds that its servers hang on, such as an A and a B. Those that are alive share it."""
+
+
+class Feed(Section):
+    """A source of power that can fail: a rack's PDU, a busway, a UPS or the utility."""
+
+    limit_kw: Positive | None = None
+    """What it may carry. Give this, or `limit_a` and `volts`."""
+    limit_a: Positive | None = None
+    """What each phase may carry, after any derating of its breaker."""
+    volts: Positive | None = None
+    """From a phase to neutral, such as 230 on a 400 V supply, or 120 on 208 V."""
+    phases: Literal[1, 3] = 3
+    """For `limit_a`."""
+    power_factor: Annotated[float, Field(ge=0.5, le=1)] = 0.95
+    """The least that its load has, for `limit_a`."""
+    overload_s: Positive = 10.0
+    """How long its breaker or UPS bears the load of a peer that has failed."""
+    parent: str | None = None
+    """The feed above it, at most 8 deep."""
+    live: Point | None = None
+    """No once it is lost."""
+    backup_kw: NonNegative = 0.0
+    """What a generator or battery still carries while `live` reads no."""
+    currents: tuple[Point, ...] = ()
+    """One for each phase. The fullest binds. With no current at all, it is taken for lost."""
+    modules: tuple[Point, ...] = ()
+    """For a UPS, a flag for each module: no once it is lost."""
+    module_kw: Positive | None = None
+    """What each module carries."""
 
 
 class Building(Section):
@@ -134,3 +172,5 @@ class Building(Section):
     """Outside air temperature."""
     cooling_power: tuple[Point, ...] = ()
     """Chillers, pumps and towers: cooling draw that no unit's `power` includes."""
+    on_backup: tuple[Point, ...] = ()
+    """Yes while a UPS is on battery or a generator runs. The change is a loss of cooling."""

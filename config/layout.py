@@ -18,10 +18,11 @@ from coldaisle.config.checks.size import size_mistakes
 from coldaisle.config.compute import GpuType, ServerGroup, short_name
 from coldaisle.config.envelope import envelope_of
 from coldaisle.config.facility import Lever
+from coldaisle.config.feeds import Feeds
 from coldaisle.config.names import expand_names
 from coldaisle.config.site import Site
 from coldaisle.config.steering import router_server
-from coldaisle.config.wiring import Role, actuators_of, sensors_of
+from coldaisle.config.wiring import Role, actuators_of, equipment_of, sensors_of, zones_on_water
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,14 @@ class Layout:
         self.pools = tuple(site.pools)
         self.servers = _servers(site)
         self.instances = (*_even_splits(site, self.servers), *_listed(site, self.servers))
+        self.equipment = equipment_of(site)
+        self.equipment_names = (*self.units, *["plant"] * bool(site.plant))
         self.sensors = sensors_of(site)
         self.actuators = actuators_of(site)
         self.unit_zone = _indices(self.zones, (unit.zone for unit in site.units.values()))
         self.zone_is_liquid = np.array([z.medium == "liquid" for z in site.zones.values()], bool)
+        on_water = zones_on_water(site)
+        self.zone_on_water = np.array([name in on_water for name in self.zones], bool)
         envelopes = [envelope_of(zone) for zone in site.zones.values()]
         self.zone_aim_c = np.array([envelope.inlet_max_c for envelope in envelopes], float)
         """What control keeps the hottest inlet under."""
@@ -118,7 +123,9 @@ class Layout:
         self.instance_variant_enabled = self.instance_route_enabled & switchable
 
         budgets = site.budgets.values()
-        self.budget_limit_w = np.array([budget.limit_kw * 1e3 for budget in budgets], float)
+        self.feeds = Feeds(site)
+        self.budget_limit_w = self.feeds.limit_w(self.feeds.intact)
+        """Its `limit_kw`, or what its feeds carry with none lost, if that is less."""
         self.budget_parent = _indices(self.budgets, (budget.parent for budget in budgets))
         self.budget_levels = _levels(self.server_budget, self.budget_parent)
         """For each depth of the power tree, deepest first: each server's budget at that depth."""
@@ -144,6 +151,31 @@ class Layout:
                 other_w[node] += budget.other_load_kw * 1e3
                 node = self.budget_parent[node]
         return other_w
+
+    @cached_property
+    def zone_ride_through_s(self) -> Floats:
+        """How long each must outlast a loss of cooling. Stored water must also last a restart."""
+        wanted_s = np.array([zone.ride_through_s for zone in self.site.zones.values()], float)
+        restart_s = self.site.plant.restart_s if self.site.plant else 0.0
+        waits = self.zone_stores_water & (wanted_s > 0)
+        return np.where(waits, np.maximum(wanted_s, restart_s), wanted_s)
+
+    @cached_property
+    def zone_stores_water(self) -> Bools:
+        plant = self.site.plant
+        stores: Bools = self.zone_on_water & bool(plant and plant.stored_water_m3)
+        return stores
+
+    def zones_of(self, equipment: int) -> tuple[int, ...]:
+        """A unit's own zone, or those that the plant serves."""
+        if equipment < len(self.units):
+            return (self.unit_zone.item(equipment),)
+        return tuple(np.flatnonzero(self.zone_on_water).tolist())
+
+    def worst_draw_w(self, gpu_w: Floats) -> Floats:
+        """For each budget: with its GPUs at this, and all else at its worst."""
+        servers_w = self.sum_by_server(gpu_w) + self.server_rest_max_w
+        return self.sum_by_budget(servers_w) + self.budget_other_w
 
     def per_gpu(self, value_of: Callable[[GpuType], float]) -> Floats:
         values = np.array([value_of(gpu) for gpu in self.site.gpu_types.values()], float)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from coldaisle.base.arrays import Bools
-from coldaisle.config.actuators import KINDS
+from coldaisle.config.actuators import KINDS, PLANT_KINDS
 from coldaisle.config.layout import Layout
 
 _HOW_TO_ENABLE = "list it in control.levers, and in its zone's levers"
@@ -44,7 +44,19 @@ def _cooling(layout: Layout) -> Iterator[str]:
         )
         return
     media = Counter(zone.medium for zone in layout.site.zones.values())
+    for kind in PLANT_KINDS if layout.site.plant else ():
+        enabled = [a.enabled for a in layout.actuators if a.kind is kind]
+        if not enabled:
+            what = kind.governs["water"]
+            yield f"The plant has no {kind.name} point, so the {what} stays as it is."
+        elif not all(enabled):
+            yield (
+                f"The {kind.name} lever is disabled: list it in control.levers and plant.levers, "
+                "and leave no zone on the plant's water in shadow."
+            )
     for lever, kind in KINDS.items():
+        if kind in PLANT_KINDS:
+            continue
         governed = [medium for medium in kind.governs if medium in media]
         zones = sum(count for medium, count in media.items() if medium in governed)
         actuators = [a for a in layout.actuators if a.kind is kind]

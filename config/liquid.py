@@ -35,6 +35,8 @@ class CoolantLoop(Section):
     """The fastest that the dew point can rise."""
     supply_lag_s: NonNegative = 120.0
     """How far the supply can trail the dew point: sensor, poll, write and the loop's own lag."""
+    ride_through_s: NonNegative = 100.0
+    """It keeps enough stored cold to outlast a total loss of cooling or flow for this long."""
 
     setpoint_min_c: AirCelsius
     """Hard bounds."""

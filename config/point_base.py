@@ -8,10 +8,13 @@ from pydantic import field_validator
 
 from coldaisle.config.section import Positive, Section
 
-Unit = Literal["C", "F", "K", "W", "kW", "MW", "%", "L/min", "L/s", "m3/h", "gpm"]
+Unit = Literal[
+    "C", "F", "K", "W", "kW", "MW", "%", "L/min", "L/s", "m3/h", "gpm", "kPa", "bar", "psi", "A"
+]
+PRESSURE_UNITS: tuple[Unit, ...] = ("kPa", "bar", "psi")
 FLOW_UNITS: tuple[Unit, ...] = ("L/min", "L/s", "m3/h", "gpm")
 
-# (gain, offset) into the units used everywhere else: °C, W, % and L/min.
+# (gain, offset) into the units used everywhere else: °C, W, %, L/min, kPa and A.
 _TO_BASE: dict[str | None, tuple[float, float]] = {
     "F": (5 / 9, -160 / 9),
     "K": (1.0, -273.15),
@@ -20,6 +23,8 @@ _TO_BASE: dict[str | None, tuple[float, float]] = {
     "L/s": (60.0, 0.0),
     "m3/h": (1000 / 60, 0.0),
     "gpm": (3.785411784, 0.0),
+    "bar": (100.0, 0.0),
+    "psi": (6.894757, 0.0),
 }
 _USUAL_SENTINELS = (32767, -32768, 32768, 65535, 2**31 - 1, -(2**31), 2**32 - 1, -999, -9999, 9999)
 
@@ -34,7 +39,7 @@ class BasePoint(Section):
     offset: float = 0.0
     """The value in `unit` is raw × scale + offset."""
     unit: Unit | None = None
-    """Defaults to °C, W, % or L/min, whichever the point measures."""
+    """Defaults to °C, W, %, L/min, kPa or A, whichever the point measures."""
     sentinels: tuple[float, ...] = ()
     """Raw values that mean "no reading"."""
     true_values: tuple[float, ...] | None = None

@@ -131,7 +131,26 @@ class LoopModel(Section):
     """Time constants."""
     coolant_j_per_l_k: Positive = 4000.0
     """Water with a quarter of propylene glycol by default."""
+    plate_j_per_k: Positive = 450.0
+    """What a GPU and its cold plate store with no flow: a kilogram of copper, and its coolant."""
     plate_k_per_w: NonNegative = 0.016
     """At a share v of full flow, a GPU runs this much × (1 / v - 1) hotter for each of its W."""
     server_slope_per_k: Annotated[float, Field(ge=0, le=0.2)] = 0.001
     """Growth of server power (leakage) for each K of supply."""
+
+
+class PlantModel(Section):
+    chiller_cop: Positive = 5.5
+    """With chilled water at 10 °C and condenser water at 29 °C."""
+    chiller_gain_per_k: NonNegative = 0.02
+    """The share of the chillers' power that each K of warmer chilled water saves."""
+    chiller_loss_per_k: NonNegative = 0.02
+    """The share that each K of warmer condenser water adds."""
+    tower_approach_k: Positive = 4.5
+    """Condenser water over a wet bulb of 25 °C, at full load with the fans at full speed."""
+    tower_power_share: Positive = 0.02
+    """The towers' fans at full speed, as a share of `capacity_kw`."""
+    economiser_effectiveness: Annotated[float, Field(gt=0, lt=1)] = 0.75
+    """The share of the way to the condenser water that it cools the return water."""
+    coil_approach_k: Positive = 10.0
+    """A coil's mean difference between air and water, at its full load."""

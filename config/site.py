@@ -15,8 +15,9 @@ from coldaisle.config.compute import (
     ServerGroup,
 )
 from coldaisle.config.economics import Economics
-from coldaisle.config.facility import ALL_LEVERS, Budget, Building, Lever
+from coldaisle.config.facility import ALL_LEVERS, Budget, Building, Feed, Lever
 from coldaisle.config.liquid import AnyUnit, AnyZone
+from coldaisle.config.plant import Plant
 from coldaisle.config.points import Device
 from coldaisle.config.priors import with_published
 from coldaisle.config.section import NonNegative, Positive, Section
@@ -97,7 +98,9 @@ class Site(Section):
     devices: dict[str, Device] = Field(default_factory=dict)
     zones: dict[str, AnyZone] = Field(default_factory=dict)
     units: dict[str, AnyUnit] = Field(default_factory=dict)
+    plant: Plant | None = None
     budgets: dict[str, Budget] = Field(default_factory=dict)
+    feeds: dict[str, Feed] = Field(default_factory=dict)
     gpu_types: dict[str, GpuType] = Field(default_factory=dict)
     routers: dict[str, Router] = Field(default_factory=dict)
     pools: dict[str, Pool] = Field(default_factory=dict)

@@ -7,6 +7,7 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Codes, Floats, fill, group_mean, missing, spread
 from coldaisle.config.layout import Layout
+from coldaisle.config.parts import Held
 from coldaisle.controller.clocks.allocator import (
     WORKING_DRAW,
     Allocation,
@@ -31,7 +32,8 @@ from coldaisle.models.commands import Event, Proposal, Steering, Why
 from coldaisle.models.cost import Tariff
 from coldaisle.models.gpu.draw import Draw, DrawState
 from coldaisle.models.gpu.throttle import ThermalEstimate
-from coldaisle.models.room.air import ZoneAir, ZoneAirTracker, hottest_inlet_c
+from coldaisle.models.room.air import ZoneAir, ZoneAirTracker, hottest_inlet_c, running_room
+from coldaisle.models.room.ride_through import RideThrough, StoredCold
 from coldaisle.models.serving.account import MissAccount, MissAccountState
 from coldaisle.models.serving.batch_limit import KV_FULL
 from coldaisle.models.snapshot import Holder, Snapshot
@@ -59,6 +61,9 @@ class LimitsInForce:
     """For each zone, the heat that its cooling is said to remove. Infinite if nobody says."""
     fail_safe: Bools
     """For each GPU: a reading has been lost, so its clock is not to be lowered to save energy."""
+    most_w: Floats
+    """For each GPU, the highest cap that a loss of cooling allows. NaN with none."""
+    held: Held
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,7 @@ class ControllerState:
     jobs: JobsState
     tracker: TrackerState
     sizing: SizingState
+    ride_through: RideThrough
 
 
 @dataclass(frozen=True)
@@ -119,6 +125,10 @@ class Controller:
         self._no_lever = ~(layout.gpu_cap_enabled | layout.gpu_clock_enabled)
         self._steered = bool((layout.instance_route_enabled | layout.instance_batch_enabled).any())
         self.tracker, self._sizing = Tracker(layout, self._groups), Sizing(layout)
+        self._stored, self._ride_through = (
+            StoredCold(layout),
+            RideThrough.unknown(len(layout.zones)),
+        )
         self._planned, self._chores = bool(layout.zones or layout.instances), Chores()
         count = len(layout.actuators)
         top, unset = np.ones(len(layout.instances)), missing(count)
@@ -139,6 +149,7 @@ class Controller:
             self.jobs.state,
             self.tracker.state,
             self._sizing.state,
+            self._ride_through,
         )
 
     @state.setter
@@ -149,12 +160,15 @@ class Controller:
         self._steerer.state, self.account.state = state.steering, state.account
         self.jobs.state, self._chores = state.jobs, state.chores
         self.tracker.state, self._sizing.state = state.tracker, state.sizing
+        self._ride_through = state.ride_through
 
     def step(
         self, snapshot: Snapshot, thermal: ThermalEstimate, bounds: LimitsInForce, plan: Plan | None
     ) -> tuple[Proposal, PlanRequest | None, tuple[Event, ...]]:
         layout, time_s, adapter = self._layout, snapshot.time_s, self.adapter
         events = self.tracker.take(plan) if plan else ()
+        if bounds.held.keys:
+            snapshot, bounds = self._around_holds(snapshot, bounds)
         self._draw.update(time_s, snapshot.gpus, adapter.beliefs.curve)
         if layout.instances:
             adapter.watch(snapshot, self._serving.observe(snapshot, adapter.beliefs))
@@ -165,7 +179,7 @@ class Controller:
         if plan_due or self._due(time_s, last.reviewed_s, review_period_s):
             self._chores = Chores(time_s, time_s if plan_due else last.requested_s)
             span_s = min(time_s - last.reviewed_s, _MOST_SPAN_PERIODS * review_period_s)
-            events += self._review(span_s, snapshot, thermal)
+            events += self._review(span_s, snapshot, thermal, bounds.held)
 
         allowance = self._allowance(snapshot, bounds)
         served = self._serve(snapshot, thermal, allowance, bounds, span_s, bool(plan))
@@ -185,6 +199,17 @@ class Controller:
             events + served.events,
         )
 
+    def _around_holds(
+        self, snapshot: Snapshot, bounds: LimitsInForce
+    ) -> tuple[Snapshot, LimitsInForce]:
+        """What is held is not ours to move, and runs at full speed."""
+        held, read = bounds.held, snapshot.actuators
+        out = np.append(held.units, False)[[a.unit for a in self._layout.actuators]]
+        holder = np.where(held.actuators, np.uint8(Holder.OTHER), read.holder)
+        read = replace(read, holder=holder, value=np.where(out, np.nan, read.value))
+        bounds = replace(bounds, fail_safe=bounds.fail_safe | held.gpus)
+        return replace(snapshot, actuators=read), bounds
+
     def _serve(
         self,
         snapshot: Snapshot,
@@ -198,6 +223,7 @@ class Controller:
         layout, time_s, beliefs = self._layout, snapshot.time_s, self.adapter.beliefs
         course = self.tracker.course(time_s, self.account.state)
         least_clock = np.maximum(course.least_clock, self.adapter.trial_clock)
+        least_clock = np.maximum(least_clock, bounds.held.instances)
         course, asked = replace(course, least_clock=least_clock), self._serving.clock
         paced = partial(self._serving.clocks, snapshot, beliefs, self.adapter.latency_wrong, course)
         weight = fill(snapshot.steering.weight, 1.0)
@@ -205,7 +231,9 @@ class Controller:
         if layout.instances and (span_s or planned or self._urgent(snapshot, bounds)):
             room, prospect = self._survey(snapshot, thermal, allowance, bounds, course, asked)
             counts = self.tracker.instances(time_s)[0], self.account.state.given_up
-            lineup = self._steerer.review(snapshot.steering, prospect, room, *counts, planned)
+            lineup = self._steerer.review(
+                snapshot.steering, prospect, room, *counts, planned, bounds.held.instances
+            )
             wanted = replace(wanted, lineup=lineup, events=self._sizing.review(span_s, prospect))
         if not self._steered:
             return wanted
@@ -226,6 +254,7 @@ class Controller:
         foreign = (gpus.holder > Holder.OURS.value) | self._no_lever
         fixed_w = np.where(np.isnan(gpus.temp_c), fill(gpus.cap_w, layout.gpu_max_w), np.nan)
         enforced_w = np.where(gpus.enforced_cap_w < gpus.cap_w - 1, gpus.enforced_cap_w, np.nan)
+        enforced_w = np.fmin(enforced_w, bounds.most_w)
         fixed_w = np.where(foreign, layout.gpu_max_w, fixed_w)
         return PowerAllowance(bounds.budget_w, fixed_w, enforced_w, gpus.found_cap_w)
 
@@ -267,6 +296,7 @@ class Controller:
         if (
             agenda.emergency
             or bounds.budget_cut.any()
+            or (bounds.most_w > 0).any()
             or (snapshot.serving.kv_usage > KV_FULL).any()
         ):
             return True
@@ -317,7 +347,7 @@ class Controller:
         return room, prospect
 
     def _review(
-        self, span_s: float, snapshot: Snapshot, thermal: ThermalEstimate
+        self, span_s: float, snapshot: Snapshot, thermal: ThermalEstimate, held: Held
     ) -> tuple[Event, ...]:
         layout, beliefs = self._layout, self.adapter.beliefs
         served = None
@@ -328,9 +358,19 @@ class Controller:
                 snapshot.time_s, served.pool_requests, served.pool_misses, span_s
             )
         was = self._air.state
-        air = self._air.update(snapshot, beliefs.room) if layout.zones else None
+        air = self._air.update(snapshot, beliefs.room, held.units) if layout.zones else None
         events += shortages(layout, was, self._air.state)
-        return events + self.adapter.review(span_s, snapshot, thermal, served, air)
+        events += self.adapter.review(span_s, snapshot, thermal, served, air)
+        if air:
+            self._ride_through = self._ride_through_now(air, thermal)
+        return events
+
+    def _ride_through_now(self, air: ZoneAir, thermal: ThermalEstimate) -> RideThrough:
+        beliefs, water, power_w = self.adapter.beliefs, self.adapter.plant.water, self._draw.mean_w
+        room, top_w = running_room(beliefs.room, air.running_share), self._draw.at_top_clock_w
+        store = self._stored.store(room, air, self._air.on_return, (beliefs.plant, water), top_w)
+        gpus = power_w, thermal.steady_k_per_w(power_w), thermal.steady_headroom_k(power_w)
+        return self._stored.ride_through(store, room, air, water, gpus)
 
     def _request(
         self,
@@ -343,7 +383,7 @@ class Controller:
         if lineup:
             cost = self.tracker.state.reserve_cost
             demand = self._serving.demand(snapshot, beliefs, caution, lineup, cost)
-        setpoint, fan = self._cooling.ranges(snapshot, self._air.state)
+        water = self.adapter.plant.water
         situation = Situation(
             snapshot=snapshot,
             beliefs=beliefs,
@@ -352,8 +392,9 @@ class Controller:
             on_return=self._air.on_return,
             draw=self._draw,
             needed_clock=self._serving.opaque_clock,
-            setpoint=setpoint,
-            fan=fan,
+            stored=self._stored,
+            water=water,
+            levers=self._cooling.ranges(snapshot, self._air.state, water),
             budget_w=bounds.budget_w,
             trial=self._cooling.trial(snapshot, self._air.state, self.adapter.cooling, thermal),
             inlet_margin_k=self.adapter.cooling.inlet_margin_k,

@@ -344,3 +344,55 @@ tests:
             exp_annotations:
               summary: "The site has been held for four hours"
               description: "Nothing is saved, and no cooling unit is taken, until `coldaisle resume`."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_zone_cooling_lost{job="coldaisle",instance="ok",zone="a"}', values: 0+0x2}
+      - {series: 'coldaisle_zone_cooling_lost{job="coldaisle",instance="gw",zone="a"}', values: 1+0x2}
+    alert_rule_test:
+      - alertname: ColdaisleCoolingLost
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, zone: a, severity: critical}
+            exp_annotations:
+              summary: "Zone a has lost its cooling"
+              description: "It is riding through on stored cold. `coldaisle explain` for the zone says for how long."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_feed_lost{job="coldaisle",instance="ok",feed="a"}', values: 0+0x2}
+      - {series: 'coldaisle_feed_lost{job="coldaisle",instance="gw",feed="a"}', values: 1+0x2}
+    alert_rule_test:
+      - alertname: ColdaisleFeedLost
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, feed: a, severity: critical}
+            exp_annotations:
+              summary: "Feed a, or a module of it, is lost"
+              description: "Only an active gateway keeps the load within what is left. Do not stop it."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_zone_ride_through_seconds{job="coldaisle",instance="ok",zone="a"}', values: 91+0x32}
+      - {series: 'coldaisle_zone_ride_through_seconds{job="coldaisle",instance="gw",zone="a"}', values: 89+0x32}
+      - {series: 'coldaisle_zone_ride_through_wanted_seconds{job="coldaisle",instance="ok",zone="a"}', values: 180+0x32}
+      - {series: 'coldaisle_zone_ride_through_wanted_seconds{job="coldaisle",instance="gw",zone="a"}', values: 180+0x32}
+    alert_rule_test:
+      - {alertname: ColdaisleRideThroughShort, eval_time: 29m}
+      - alertname: ColdaisleRideThroughShort
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, zone: a, severity: warning}
+            exp_annotations:
+              summary: "Zone a would not outlast a loss of cooling"
+              description: "It has under half the stored cold that it should. Its levers may be held, or at their bounds."
+  - interval: 1m
+    input_series:
+      - {series: 'coldaisle_plant_unread{job="coldaisle",instance="ok"}', values: 0+0x7}
+      - {series: 'coldaisle_plant_unread{job="coldaisle",instance="gw"}', values: 1+0x7}
+    alert_rule_test:
+      - {alertname: ColdaislePlantUnread, eval_time: 4m}
+      - alertname: ColdaislePlantUnread
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: warning}
+            exp_annotations:
+              summary: "The plant room is handed back"
+              description: "A plant point is not trusted. `coldaisle check --probe` names it."

@@ -169,3 +169,29 @@ groups:
         annotations:
           summary: "The site has been held for four hours"
           description: "Nothing is saved, and no cooling unit is taken, until `coldaisle resume`."
+      - alert: ColdaisleCoolingLost
+        expr: coldaisle_zone_cooling_lost == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Zone {{ $labels.zone }} has lost its cooling"
+          description: "It is riding through on stored cold. `coldaisle explain` for the zone says for how long."
+      - alert: ColdaisleFeedLost
+        expr: coldaisle_feed_lost == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Feed {{ $labels.feed }}, or a module of it, is lost"
+          description: "Only an active gateway keeps the load within what is left. Do not stop it."
+      - alert: ColdaisleRideThroughShort
+        expr: coldaisle_zone_ride_through_seconds < coldaisle_zone_ride_through_wanted_seconds / 2
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Zone {{ $labels.zone }} would not outlast a loss of cooling"
+          description: "It has under half the stored cold that it should. Its levers may be held, or at their bounds."
+      - alert: ColdaislePlantUnread
+        expr: coldaisle_plant_unread == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The plant room is handed back"
+          description: "A plant point is not trusted. `coldaisle check --probe` names it."

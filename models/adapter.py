@@ -12,6 +12,7 @@ from coldaisle.models.gpu.throttle import ThermalEstimate
 from coldaisle.models.parameters import Parameters
 from coldaisle.models.room.air import ZoneAir
 from coldaisle.models.room.learning import CoolingLearner, CoolingLearnerState
+from coldaisle.models.room.water import WaterLearner, WaterState
 from coldaisle.models.serving.demand import Served
 from coldaisle.models.serving.learning import ServingLearner, ServingLearnerState
 from coldaisle.models.snapshot import Snapshot
@@ -32,6 +33,7 @@ class Trust:
 class AdapterState:
     serving: ServingLearnerState
     cooling: CoolingLearnerState
+    water: WaterState
     trust: Trust
 
 
@@ -41,17 +43,18 @@ class Adapter:
         self._learning = layout.site.control.learning
         self._serving = ServingLearner(layout, self._prior)
         self.cooling = CoolingLearner(layout, self._prior.room)
+        self.plant = WaterLearner(layout)
         self._trust = Trust(False, 0.0)
         self.refresh()
 
     @property
     def state(self) -> AdapterState:
-        return AdapterState(self._serving.state, self.cooling.state, self._trust)
+        return AdapterState(self._serving.state, self.cooling.state, self.plant.state, self._trust)
 
     @state.setter
     def state(self, state: AdapterState) -> None:
         self._serving.state, self._trust = state.serving, state.trust
-        self.cooling.state = state.cooling
+        self.cooling.state, self.plant.state = state.cooling, state.water
         self.refresh()
 
     @property
@@ -62,6 +65,7 @@ class Adapter:
             "power": self._serving.power,
             "cooling": self.cooling.cooling,
             "growth": self.cooling.growth,
+            "plant": self.plant.parameters,
         }
 
     @property
@@ -79,7 +83,8 @@ class Adapter:
         return self._trust.wrong
 
     def refresh(self) -> None:
-        self.beliefs = replace(self._serving.apply(self._prior), room=self.cooling.room())
+        room, plant = self.cooling.room(), self.plant.curves()
+        self.beliefs = replace(self._serving.apply(self._prior), room=room, plant=plant)
 
     def watch(self, snapshot: Snapshot, served: Served) -> None:
         if self._learning:
@@ -101,6 +106,8 @@ class Adapter:
             events += tuple(map(self._latency_event, changed))
         if self._learning and air:
             self.cooling.review(span_s, snapshot, air)
+        if air:
+            self.plant.review(span_s, snapshot, self.beliefs.room, air, self._learning)
         self.refresh()
         return events
 

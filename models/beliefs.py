@@ -8,6 +8,7 @@ from coldaisle.base.arrays import Floats
 from coldaisle.config.layout import Layout
 from coldaisle.models.gpu.power import PowerCurve
 from coldaisle.models.room.physics import Room
+from coldaisle.models.room.plant import PlantCurves
 from coldaisle.models.serving.latency import Engine
 from coldaisle.models.serving.power import ServingPower
 
@@ -20,6 +21,7 @@ class Beliefs:
     """For each instance, as is `power`."""
     power: ServingPower
     room: Room
+    plant: PlantCurves
 
     @classmethod
     def prior(cls, layout: Layout) -> Self:
@@ -29,6 +31,7 @@ class Beliefs:
             Engine.prior(layout),
             ServingPower.prior(layout),
             Room.prior(layout),
+            PlantCurves.prior(layout),
         )
 
     @cached_property

@@ -147,6 +147,8 @@ class Orders:
     """Job names. These go first."""
     held: bool = False
     """A hold stands: nothing that the controller proposes is approved."""
+    held_parts: tuple[str, ...] = ()
+    """The same for parts, such as "units.a", "zones.a", "budgets.a", "pools.a" or "plant"."""
 
 
 @dataclass(frozen=True)

@@ -148,17 +148,23 @@ class ZoneMeters:
         self._unit_zone = np.where(self.has_units[layout.unit_zone], layout.unit_zone, -1)[unit]
         self._central_index = layout.sensors_with(Role.COOLING_POWER)[0]
         self.is_central = bool(len(self._central_index))
-        self.has_cooling: Bools = self.has_units | self.is_central
+        self._central = layout.zone_on_water if layout.site.plant else np.ones(count, bool)
+        self.has_cooling: Bools = self.has_units | (self.is_central & self._central)
 
     def it_w(self, sensors: Floats) -> Floats:
         """What the zone's budgets draw, with any part of it that goes to a coolant loop."""
         total_w = group_sum(sensors[self._it_index], self._it_zone, self._zones)
         return np.where(self.has_it, total_w, np.nan)
 
+    def units_w(self, sensors: Floats) -> Floats:
+        """0 unless every one of its units is metered."""
+        return group_sum(sensors[self._unit_index], self._unit_zone, self._zones)
+
     def cooling_w(self, sensors: Floats, heat_w: Floats) -> Floats:
         """Its own units, and a part of the central plant in proportion to its heat."""
-        total_w = group_sum(sensors[self._unit_index], self._unit_zone, self._zones)
+        total_w = self.units_w(sensors)
         if self.is_central:
+            heat_w = np.where(self._central, heat_w, 0)
             total_w = total_w + sensors[self._central_index].sum() * heat_w / (heat_w.sum() + 1)
         return np.where(self.has_cooling, total_w, np.nan)
 

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from coldaisle.base.arrays import Bools, Codes, Floats, Ints, fill, group_min
-from coldaisle.config.actuators import KINDS, Slew
+from coldaisle.config.actuators import KINDS, PLANT_KINDS, Slew
 from coldaisle.config.layout import Layout
 from coldaisle.config.wiring import Role
 from coldaisle.models.snapshot import Holder
+from coldaisle.safety.cooling_loss import LossState
+from coldaisle.safety.plant import PlantStatus
 from coldaisle.safety.points import ABSENT, Points, Wiring
 from coldaisle.safety.zones import ZoneStatus
 
@@ -78,11 +80,30 @@ class Case:
     tripped: Bools
     forbidden: Bools
     refused: Bools
+    riding: Bools
+    """Its zone has lost its cooling."""
+    hurried: Bools
+    """It moves water, and must go to its safe value for that."""
+    settling: Bools
+    """It would unload a chiller that has just started."""
+    blind: Bools
+    """It is the plant's, whose readings are lost."""
     furthest: Floats
     """Its hard bound while it is attended, else its unattended limit."""
     peer_limit: Floats
     """Infinite while every running unit can follow."""
     dew_floor: Floats
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What the other rules have found in this step."""
+
+    zones: ZoneStatus
+    loss: LossState
+    plant: PlantStatus
+    on_hold: Bools
+    """For each actuator."""
 
 
 class Cases:
@@ -92,9 +113,15 @@ class Cases:
         self._armed = wiring.each(Role.HEARTBEAT_ARMED, owners)
         self._running = wiring.each(Role.RUNNING, owners)
         self._dew_binds = np.array([a.kind.dew_point_binds for a in actuators], bool)
-        self.coolant: Bools = self._dew_binds & layout.zone_is_liquid[layout.unit_zone[owners]]
+        self.of_plant = np.array([a.kind in PLANT_KINDS for a in actuators], bool)
+        self._moves_water = np.array([a.kind.moves_water for a in actuators], bool)
+        self._unloads = np.array([a.kind.unloads_chillers for a in actuators], bool)
+        tables = [layout.equipment[actuator.owner] for actuator in actuators]
+        self.coolant: Bools = self._dew_binds & np.array(
+            [t.medium == "liquid" for t in tables], bool
+        )
         """Those that can make a loop's pipes sweat."""
-        on_return = [layout.site.units[layout.units[u]].controls == "return" for u in owners]
+        on_return = [t.medium == "air" and t.controls == "return" for t in tables]
         self._supply = np.where(on_return, wiring.each(Role.SUPPLY, owners), ABSENT)
         self._writes_per_day = np.array([a.writes_per_day for a in actuators], float)
         self._safe = travel.sign * [actuator.safe for actuator in actuators]
@@ -109,23 +136,29 @@ class Cases:
         self._peers = self._zone * len(KINDS) + kind[self._actuator]
         self._peer_groups = len(layout.zones) * len(KINDS)
 
-    def gather(self, last_risk: Floats, points: Points, zones: ZoneStatus, starved: Bools) -> Case:
+    def gather(self, last_risk: Floats, points: Points, demands: Demands, starved: Bools) -> Case:
         """`starved` are the actuators whose unit's heartbeat is withheld."""
-        travel, read = self._travel, points.actuators
+        travel, read, of_plant = self._travel, points.actuators, self.of_plant
+        zones, loss, plant = demands.zones, demands.loss, demands.plant
         unread, spent = np.isnan(read.value), ~(read.writes_last_day < self._writes_per_day)
         risk = fill(travel.sign * read.value, last_risk)
         unattended = (points.sensor[self._armed] != 1) | starved | self._any(~zones.watched)
-        stuck = unread | spent | (read.holder >= Holder.OTHER.value)
+        stuck = unread | spent | (read.holder >= Holder.OTHER.value) | demands.on_hold
+        riding = self._any(loss.lost)
         return Case(
             risk=risk,
             unread=unread,
             holder=read.holder,
             spent=spent,
-            held=self._any(zones.held),
+            held=self._any(zones.held) | (of_plant & plant.in_doubt),
             fail_safe=self._any(zones.fail_safe),
             tripped=self._any(zones.tripped),
-            forbidden=self._any(~zones.permitted),
-            refused=self._any(zones.refused),
+            forbidden=self._any(~zones.permitted) | (of_plant & (not plant.permitted)),
+            refused=self._any(zones.refused) | (of_plant & plant.refused),
+            riding=riding,
+            hurried=self._moves_water & riding,
+            settling=self._unloads & plant.settling,
+            blind=of_plant & plant.blind,
             furthest=np.where(unattended, travel.unattended, travel.high),
             peer_limit=self._peer_limit(risk, stuck, points),
             dew_floor=self._dew_floor(risk, zones.dew_floor_c, points),

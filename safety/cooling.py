@@ -13,7 +13,7 @@ import numpy as np
 from coldaisle.base.arrays import Bools, Codes, Floats, fill, group_any, missing
 from coldaisle.config.layout import Layout
 from coldaisle.models.snapshot import Holder
-from coldaisle.safety.cases import EPSILON, Case, Cases, Travel
+from coldaisle.safety.cases import EPSILON, Case, Cases, Demands, Travel
 from coldaisle.safety.leaving import Cause, SettingNeeds
 from coldaisle.safety.points import Points, Wiring
 from coldaisle.safety.verdict import Verdict
@@ -44,7 +44,7 @@ class Retreats:
     """A unit that cannot make a retreat loses its heartbeat, so that its watchdog takes over."""
 
     def __init__(self, layout: Layout, travel: Travel) -> None:
-        self._travel, self._unit_count = travel, len(layout.units)
+        self._travel, self._unit_count = travel, len(layout.equipment)
         self._unit = np.array([actuator.unit for actuator in layout.actuators], np.int64)
 
     def start(self) -> RetreatState:
@@ -55,7 +55,7 @@ class Retreats:
         """Brings `state` up to date with this step, at which the risk `written` is approved."""
         failing = case.holder >= Holder.UNWRITABLE.value
         retreating = written < case.risk
-        limit = np.where(case.fail_safe, self._travel.safe, case.furthest)
+        limit = np.where(case.fail_safe | case.hurried, self._travel.safe, case.furthest)
         refused = retreating & failing & (case.risk - limit >= self._travel.half_step)
         refused_s = np.where(refused, state.refused_s + dt_s, 0.0)
         # The writer sends nothing to a point that it cannot read, so that is no refusal.
@@ -130,14 +130,13 @@ class Cooling:
         state: CoolingState,
         points: Points,
         dt_s: float,
-        zones: ZoneStatus,
+        demands: Demands,
         setting: Floats,
         hand_back: bool,
-        on_hold: bool,
     ) -> tuple[CoolingState, CoolingWrites]:
         """On hold no point is taken, for any cause: people may be working on the units."""
-        travel, coolant = self._travel, self._cases.coolant
-        case = self._cases.gather(state.risk, points, zones, state.retreats.starved)
+        travel, coolant, on_hold = self._travel, self._cases.coolant, demands.on_hold
+        case = self._cases.gather(state.risk, points, demands, state.retreats.starved)
         allowance = np.minimum(travel.burst, state.allowance + travel.refill_per_s * dt_s)
         wanted, floor, ours = travel.sign * setting, case.dew_floor, _IS_OURS.take(case.holder)
         # Where an earlier run's value is still in force, its last write counts as a whole burst.
@@ -146,15 +145,14 @@ class Cooling:
         allowance = np.where(np.isnan(state.risk) & ours, refilled, allowance)
         allowance -= np.fmax(case.risk - state.risk, 0.0)
 
-        giving_up = np.zeros(len(wanted), bool)
+        giving_up = on_hold
         # An air handler's coil is made to drip, and a rack's hoses are not. So where air
         # would be handed back, coolant is kept as near its floor as it may go.
         floor = np.where(coolant, np.minimum(floor, case.furthest), floor)
-        if on_hold:
-            giving_up = ~giving_up
-        elif hand_back:
+        if hand_back:
             kept = coolant & (ours | (case.risk < floor))  # What was found may be too cold by now.
-            wanted, giving_up = np.where(kept, travel.safe, wanted), ~(kept | case.tripped)
+            wanted = np.where(kept, travel.safe, wanted)
+            giving_up = on_hold | ~(kept | case.tripped | case.hurried)
 
         draft = self._paced(case, wanted, allowance)
         # A value that the building chose for itself is left be, short of a fail-safe.
@@ -178,7 +176,7 @@ class Cooling:
             heartbeat,
             case.tripped,
             wet,
-            self._needs(low, high, zones),
+            self._needs(low, high, demands.zones),
         )
 
     def _to_leave(self, case: Case, floor: Floats) -> tuple[Floats, Floats]:
@@ -187,7 +185,9 @@ class Cooling:
         A BMS that withdraws `enable`, or a site file that withdraws the lever, gets all of it back.
         """
         travel, binds = self._travel, ~(case.refused | self._disabled)
-        low = np.where(binds & (floor <= case.furthest + EPSILON), travel.up(floor), -math.inf)
+        # A plant's own controller may well run its water under the dew point, to dry the air.
+        dry = binds & ~self._cases.of_plant & (floor <= case.furthest + EPSILON)
+        low = np.where(dry, travel.up(floor), -math.inf)
         high = np.where(binds & case.tripped, np.maximum(travel.safe, low), math.inf)
         # With no read-back yet the floor is unknown too, so the last run's word stands.
         unknown = binds & np.isnan(case.risk)
@@ -217,6 +217,8 @@ class Cooling:
         slewed = np.where(allowance >= travel.burst, start + travel.burst, case.risk)
         draft.amend(rises & (target - start > allowance + EPSILON), slewed, Verdict.SLEW)
         draft.amend(rises & case.spent, case.risk, Verdict.WRITE_BUDGET)
+        draft.amend(rises & case.settling, case.risk, Verdict.LEAST_RUN)
+        draft.amend(rises & case.riding, case.risk, Verdict.COOLING_LOST)
         stays |= rises
         draft.amend(stays & case.held, case.risk, Verdict.HOLD)
         draft.amend(stays & case.fail_safe, case.risk, Verdict.FAIL_SAFE)
@@ -230,6 +232,7 @@ class Cooling:
         draft.cap(answerable, travel.high, Verdict.BOUND)
         draft.cap(case.tripped, travel.safe, Verdict.TRIP)
         draft.cap(case.fail_safe, travel.safe, Verdict.FAIL_SAFE)
+        draft.cap(case.hurried, travel.safe, Verdict.COOLING_LOST)
         draft.cap(answerable & case.unread, travel.safe, Verdict.NO_READ_BACK)
         draft.cap(answerable, case.furthest, Verdict.UNATTENDED)
         draft.cap(answerable, travel.within(case.peer_limit), Verdict.PEER)
@@ -253,10 +256,11 @@ class Cooling:
         draft.amend(np.isnan(case.risk), math.nan, Verdict.NO_READ_BACK)
         draft.amend(overridden, math.nan, Verdict.OTHER_WRITER)
         draft.amend(no_dry_value, math.nan, Verdict.DEW_POINT)
+        draft.amend(case.blind, math.nan, Verdict.PLANT_UNREAD)
         draft.amend(giving_up, math.nan, Verdict.HANDED_BACK)
         draft.amend(case.forbidden, math.nan, Verdict.NOT_PERMITTED)
         draft.amend(self._disabled, math.nan, Verdict.DISABLED)
-        release: Bools = no_dry_value | giving_up | case.forbidden | self._disabled
+        release: Bools = no_dry_value | case.blind | giving_up | case.forbidden | self._disabled
         return release
 
     def _keep_dry(self, draft: _Draft, case: Case, floor: Floats, release: Bools) -> Bools:

@@ -1,8 +1,9 @@
 """The interlock: the one way from a proposal to a write.
 
 It judges by screened measurements and the site file alone. The rules themselves are in `trips`,
-`zones`, `loops`, `cooling`, `gpus`, `ledger`, `leaving` and `steering`, and run in that order. Each
-rule is written once, over arrays that hold every zone, actuator, GPU or instance.
+`zones`, `loops`, `cooling_loss`, `plant`, `cooling`, `gpus`, `feeds`, `ledger`, `leaving` and
+`steering`, and run in that order. Each rule is written once, over arrays that hold every zone,
+actuator, GPU or instance.
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Floats, Ints, fill, missing
 from coldaisle.config.layout import Layout
+from coldaisle.config.parts import Held
 from coldaisle.config.wiring import Role
 from coldaisle.models.commands import Event, Limit, Orders, Proposal
 from coldaisle.models.snapshot import Snapshot
@@ -21,13 +23,17 @@ from coldaisle.safety import alarms
 from coldaisle.safety.alarms import Alarm, Alarms
 from coldaisle.safety.approved import _SEAL, Approved
 from coldaisle.safety.budget import TOLERANCE_W, PowerTree
+from coldaisle.safety.cases import Demands
 from coldaisle.safety.cooling import Cooling, CoolingState, CoolingWrites
+from coldaisle.safety.cooling_loss import CoolingLoss, LossState
+from coldaisle.safety.feeds import FeedRules, FeedState
 from coldaisle.safety.gpus import GpuLimits, GpuRules, GpuState
-from coldaisle.safety.leaving import GpuNeeds, Shares, lowest
+from coldaisle.safety.leaving import Cause, GpuNeeds, Shares, lowest
 from coldaisle.safety.ledger import Accounts, BudgetLedger
 from coldaisle.safety.limits import Limits, LimitState
 from coldaisle.safety.loops import CoolantLoops, CoolantState
-from coldaisle.safety.points import FlowMeters, Wiring, points_of
+from coldaisle.safety.plant import PlantRules, PlantState
+from coldaisle.safety.points import FlowMeters, Wiring
 from coldaisle.safety.steering import SteeringRules, SteeringState
 from coldaisle.safety.trips import Trips, TripState
 from coldaisle.safety.verdict import Verdict
@@ -47,8 +53,11 @@ class InterlockState:
     trips: TripState
     zones: ZoneState
     coolant: CoolantState
+    loss: LossState
+    plant: PlantState
     cooling: CoolingState
     gpus: GpuState
+    feeds: FeedState
     steering: SteeringState
     limits: LimitState
     over_budget: Bools
@@ -70,16 +79,23 @@ class Allowance:
     """The heat that each zone's cooling can remove. Infinite for no limit."""
     fail_safe: Bools
     """The GPUs that are to give up their saving."""
+    most_w: Floats
+    """For each GPU, the highest cap that a loss of cooling allows. NaN with none."""
+    held: Held
 
 
 class Interlock:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        wiring = Wiring(layout)
+        self._wiring = wiring = Wiring(layout)
+        self._held = Held.of(layout)
         self._trips = Trips(layout, wiring)
         self._flow_meters = FlowMeters(layout, wiring)
         self._zones = Zones(layout, wiring)
         self._loops = CoolantLoops(layout, wiring)
+        self._loss = CoolingLoss(layout, wiring)
+        self._plant = PlantRules(layout, wiring)
+        self._feeds = FeedRules(layout)
         self._cooling = Cooling(layout, wiring)
         self._gpus = GpuRules(layout)
         self._steering = SteeringRules(layout)
@@ -97,6 +113,9 @@ class Interlock:
             trips=self._trips.start(),
             zones=self._zones.start(),
             coolant=self._loops.start(),
+            loss=self._loss.start(),
+            plant=self._plant.start(),
+            feeds=self._feeds.start(),
             cooling=self._cooling.start(),
             gpus=self._gpus.start(),
             steering=self._steering.start(),
@@ -156,9 +175,13 @@ class Interlock:
     def bounds(self, screened: Snapshot, orders: Orders = _NO_ORDERS) -> Allowance:
         """The limits as `review` will find them in this step. Changes nothing."""
         limits = self._limits.update(self.state.limits, screened, orders.limits)
-        limit_w, cooling_w = self._limits.in_force_w(limits)
+        feeds = self._feeds.update(self.state.feeds, screened, 0.0)
+        limit_w, cooling_w = self._limits.in_force_w(limits, feeds.limit_w)
         room = self._tree.room(screened, limit_w, self._tree.meter_w(screened), self.state.overran)
-        return Allowance(limit_w, room.now_w, cooling_w, self.state.gpus.fail_safe)
+        most_w = self._shares.of_zones(self.state.loss.kept, Cause.COOLING_LOST)[0]
+        most_w = np.where(most_w < self._layout.gpu_max_w, most_w, np.nan)
+        fail_safe, held = self.state.gpus.fail_safe, self._holds(orders)
+        return Allowance(limit_w, room.now_w, cooling_w, fail_safe, most_w, held)
 
     def review(
         self, screened: Snapshot, proposal: Proposal, orders: Orders = _NO_ORDERS
@@ -169,7 +192,8 @@ class Interlock:
         started_s = state.started_s if state.sequence else now_s
         events: list[Event] = []
 
-        points = points_of(screened)
+        held = self._holds(orders)
+        points = self._wiring.points(screened, held.units)
         flow = self._flow_meters.read(points)
         trips, tripped = self._trips.update(state.trips, points, flow, orders.clear_trips, events)
         news: News = []
@@ -178,28 +202,38 @@ class Interlock:
             state.coolant, points, flow, tripped, status.dew_floor_c, news
         )
         events += (event for _, event in sorted(news, key=itemgetter(0)))
+        loss = self._loss.update(state.loss, points, dt_s, events)
+        starting = now_s - started_s <= GRACE_S
+        plant, plant_status = self._plant.update(state.plant, points, starting, events)
+        demands = Demands(status, loss, plant_status, held.actuators | orders.held)
         setting = _finite(proposal.setting, len(layout.actuators))
         cooling, writes = self._cooling.review(
-            state.cooling, points, dt_s, status, setting, hand_back, orders.held
+            state.cooling, points, dt_s, demands, setting, hand_back
         )
 
         cut = self._loops.cut(cut_under_k, screened.gpus)
-        cap_w = _finite(None if orders.held else proposal.cap_w, layout.gpu_count)
-        clock_mhz = _finite(None if orders.held else proposal.clock_mhz, layout.gpu_count)
+        cap_w, clock_mhz = (
+            np.where(held.gpus | orders.held, np.nan, _finite(values, layout.gpu_count))
+            for values in (proposal.cap_w, proposal.clock_mhz)
+        )
         cap_w[cut], clock_mhz[cut] = layout.gpu_min_w[cut], layout.gpu_min_mhz[cut]
-        imposed = imposed_on_gpus(layout, status, cut, hand_back)
+        imposed = imposed_on_gpus(layout, status, cut, held.gpus | hand_back)
         limits = self._gpus.limit(
             state.gpus, screened.gpus, (cap_w, clock_mhz), imposed, now_s, dt_s
         )
         limits.verdict[cut] = Verdict.CUT
         in_force = self._limits.update(state.limits, screened, orders.limits)
         events += (self.explain(limit, screened) for limit in orders.limits)
-        limit_w, cooling_w = self._limits.in_force_w(in_force)
+        feeds = self._feeds.update(state.feeds, screened, dt_s)
+        events += self._feeds.news(state.feeds, feeds)
+        limit_w, cooling_w = self._limits.in_force_w(in_force, feeds.limit_w)
         meter_w = self._tree.meter_w(screened)
         released = self._no_levers | (imposed >= Verdict.NOT_PERMITTED.value)
         by_heat = self._shares.of_heat_limits(cooling_w)
         # While the controller is in charge it plans to a limit on heat, and shares it out better.
         limits = limits.capped(np.where(released, by_heat[0], math.inf), Verdict.HEAT_LIMIT)
+        by_loss = self._shares.of_zones(loss.kept, Cause.COOLING_LOST)
+        limits = limits.capped(by_loss[0], Verdict.COOLING_LOST)
         gpus, by_budget, accounts = limits.state, by_heat, None
         if state.overran.any() or not self._tree.is_slack(limit_w, meter_w):
             gpus, by_budget, accounts = self._fit_budgets(screened, limits, limit_w, meter_w)
@@ -210,7 +244,7 @@ class Interlock:
         tripped_gpus = imposed == Verdict.TRIP.value
         trip_need = self._shares.trip_needs(status.gpus_tripped)
         by_trip = np.where(tripped_gpus & ~uncapped, gpus.cap_w, math.inf), trip_need
-        share_w, need = lowest(by_trip, by_budget, by_heat)
+        share_w, need = lowest(by_trip, by_budget, by_heat, by_loss)
         kept_mhz = np.where(tripped_gpus, ceiling_mhz, np.nan)
         need = np.where(np.isnan(kept_mhz), need * (share_w < layout.gpu_max_w), trip_need)
 
@@ -225,7 +259,7 @@ class Interlock:
         )
 
         standing = self._alarms(screened, gpus, writes, limit_w, meter_w)
-        if now_s - started_s <= GRACE_S:
+        if starting:
             standing = alarms.without_missing(standing)
         alarms.report(layout, state.alarms, standing, events)
         self.state = InterlockState(
@@ -235,6 +269,9 @@ class Interlock:
             trips=trips,
             zones=zones,
             coolant=coolant,
+            loss=loss,
+            plant=plant,
+            feeds=feeds,
             cooling=cooling,
             gpus=gpus,
             steering=steering,
@@ -264,6 +301,11 @@ class Interlock:
             setting_needs=writes.needs,
             gpu_needs=GpuNeeds(kept_mhz, need),
         )
+
+    def _holds(self, orders: Orders) -> Held:
+        if orders.held_parts != self._held.keys:
+            self._held = Held.of(self._layout, orders.held_parts)
+        return self._held
 
     def _fit_budgets(
         self, screened: Snapshot, limits: GpuLimits, limit_w: Floats, meter_w: Floats

@@ -22,6 +22,7 @@ class Cause(IntEnum):
     LIMIT = 2
     TRIP = 3
     DEW_POINT = 4
+    COOLING_LOST = 5
 
     def of(self, owner: Ints) -> Ints:
         return owner * len(Cause) + self.value
@@ -32,6 +33,7 @@ _WORDS = {
     Cause.LIMIT: "the limit on zones.",
     Cause.TRIP: "the trip in zones.",
     Cause.DEW_POINT: "the dew point in zones.",
+    Cause.COOLING_LOST: "the loss of cooling in zones.",
 }
 
 
@@ -80,10 +82,13 @@ class Shares:
 
     def of_heat_limits(self, cooling_w: Floats) -> tuple[Floats, Ints]:
         """With the need behind each. A zone's GPUs all give up the same part of their range."""
+        return self.of_zones((cooling_w - self._zone_least_w) / self._zone_span_w, Cause.LIMIT)
+
+    def of_zones(self, by_zone: Floats, cause: Cause) -> tuple[Floats, Ints]:
+        """`by_zone` is the part of their range that each zone's GPUs may keep."""
         layout = self._layout
-        by_zone = (cooling_w - self._zone_least_w) / self._zone_span_w
         fraction, zone = self._tightest(by_zone, (layout.server_zone, layout.server_loop))
-        return layout.gpu_max_w - (1 - np.clip(fraction, 0, 1)) * self._span_w, Cause.LIMIT.of(zone)
+        return layout.gpu_max_w - (1 - np.clip(fraction, 0, 1)) * self._span_w, cause.of(zone)
 
     def budget_needs(self, room_w: Floats) -> Ints:
         """The ledger gives the shares. This names the budget that has the least to share out."""

@@ -1,6 +1,6 @@
 """Limits that change at run time: on each budget's power, and on the heat that a zone can shed.
 
-The lowest of the site file's, the BMS's and the operator's is in force.
+The lowest of the site file's, the feeds', the BMS's and the operator's is in force.
 """
 
 import difflib
@@ -62,10 +62,10 @@ class Limits:
             state = LimitState(state.signalled_w, ordered_w)
         return state
 
-    def in_force_w(self, state: LimitState) -> tuple[Floats, Floats]:
-        """Each budget's, and each zone's."""
+    def in_force_w(self, state: LimitState, fed_w: Floats) -> tuple[Floats, Floats]:
+        """Each budget's, within what its feeds allow, and each zone's."""
         limit_w = np.minimum(np.minimum(state.signalled_w, state.ordered_w), self._declared_w)
-        return limit_w[: self._budgets], limit_w[self._budgets :]
+        return np.minimum(limit_w[: self._budgets], fed_w), limit_w[self._budgets :]
 
     def ordered(self, state: LimitState) -> tuple[Limit, ...]:
         limits = map(Limit, self._keys, state.ordered_w.tolist())

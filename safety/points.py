@@ -16,7 +16,7 @@ ABSENT = -1
 """The index of a point that the site does not have. It reads NaN."""
 
 Wired = list[tuple[int, int]]
-"""Sensors, each with the `running` point of its unit, since a unit at rest supplies nothing."""
+"""Sensors, each with where to find whether its unit runs, since a unit at rest supplies nothing."""
 FLOW_FRESH_S = 15.0
 """An older reading does not vouch for the flow."""
 
@@ -26,6 +26,8 @@ class Wiring:
         self._indices: dict[tuple[Role, int], list[int]] = defaultdict(list)
         for i, sensor in enumerate(layout.sensors):
             self._indices[sensor.role, sensor.owner].append(i)
+        self._sensors = len(layout.sensors)
+        self._running = self.each(Role.RUNNING, range(len(layout.units)))
         self._units: dict[int, list[int]] = defaultdict(list)
         for unit, zone in enumerate(layout.unit_zone.tolist()):
             self._units[zone].append(unit)
@@ -34,12 +36,27 @@ class Wiring:
         """Each owner's one sensor in this role."""
         return np.array([self._one(role, owner) for owner in owners], np.int64)
 
+    def every(self, role: Role) -> Ints:
+        """Those of the building or the plant."""
+        return np.array(self._indices[role, 0], np.int64)
+
+    def points(self, screened: Snapshot, out: Bools) -> "Points":
+        """A unit that is `out` for maintenance counts as at rest, unless it reads as running."""
+        value = np.append(screened.sensors.value, math.nan)
+        age_s = np.append(screened.sensors.age_s, math.inf)
+        resting = out & (value[self._running] != 1)
+        running = np.where(resting, 0.0, value[self._running])
+        running_age_s = np.where(resting, 0.0, age_s[self._running])
+        value = np.concatenate((value[:-1], running, value[-1:]))
+        age_s = np.concatenate((age_s[:-1], running_age_s, age_s[-1:]))
+        return Points(screened.time_s, value, age_s, screened.actuators)
+
     def of_zone(self, role: Role, zone: int) -> Wired:
         return [(sensor, ABSENT) for sensor in self._indices[role, zone]]
 
     def of_units(self, role: Role, zone: int) -> Wired:
         return [
-            (sensor, self._one(Role.RUNNING, unit))
+            (sensor, self._sensors + unit)
             for unit in self._units[zone]
             for sensor in self._indices[role, unit]
         ]
@@ -86,15 +103,9 @@ class ZoneSensors:
 class Points:
     time_s: float
     sensor: Floats
-    """With one more at the end, for `ABSENT`."""
+    """Then whether each unit runs, and one more at the end, for `ABSENT`."""
     age_s: Floats
     actuators: ActuatorReadings
-
-
-def points_of(screened: Snapshot) -> Points:
-    value = np.concatenate((screened.sensors.value, (math.nan,)))
-    age_s = np.concatenate((screened.sensors.age_s, (math.inf,)))
-    return Points(screened.time_s, value, age_s, screened.actuators)
 
 
 @dataclass(frozen=True)

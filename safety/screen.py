@@ -42,6 +42,15 @@ _PLAUSIBLE = {
     Role.DEW_POINT: (-40.0, 40.0, 5.0),
     Role.OUTSIDE: (-60.0, 60.0, 10.0),
     Role.FLOW: (-100.0, 1e6, _INF),  # A meter in a still pipe can read under 0.
+    # Water that has stood in a pipe is swept away at once when a pump starts.
+    **dict.fromkeys(
+        (Role.SUPPLY_WATER, Role.RETURN_WATER, Role.CONDENSER_WATER), (1.0, 60.0, _INF)
+    ),
+    Role.WET_BULB: (-60.0, 40.0, 10.0),
+    Role.WATER_FLOW: (-100.0, 1e7, _INF),
+    Role.WATER_PRESSURE: (-10.0, 2000.0, _INF),
+    Role.VALVE: (-5.0, 105.0, _INF),
+    Role.FEED_CURRENT: (-1.0, 1e5, _INF),
     Role.UNIT_POWER: _POWER_W,
     Role.COOLING_POWER: _POWER_W,
     Role.BUDGET_POWER: _POWER_W,

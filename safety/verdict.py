@@ -31,6 +31,9 @@ class Verdict(IntEnum):
     SWITCHING = 24
     CUT = 25
     HEAT_LIMIT = 26
+    COOLING_LOST = 27
+    LEAST_RUN = 28
+    PLANT_UNREAD = 29
 
     @property
     def text(self) -> str:
@@ -65,4 +68,7 @@ _TEXT = {
     Verdict.SWITCHING: "given no requests while it switches variant",
     Verdict.CUT: "cut to its least power: its coolant loop leaks, or may not be flowing",
     Verdict.HEAT_LIMIT: "cut to the heat that its zone's cooling is said to remove",
+    Verdict.COOLING_LOST: "the cooling is lost: the hall is riding through on its stored cold",
+    Verdict.LEAST_RUN: "held: a chiller has just started, and must not be made to stop again",
+    Verdict.PLANT_UNREAD: "handed back: a point that shows what the plant is doing is not trusted",
 }

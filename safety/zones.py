@@ -32,6 +32,7 @@ News = list[tuple[int, Event]]
 
 _STERNNESS = np.zeros(256, np.uint8)
 _STERNNESS[[Verdict.FAIL_SAFE, Verdict.HOLD, Verdict.NOT_PERMITTED, Verdict.TRIP]] = 1, 2, 3, 4
+_OUTRANK_HAND_BACK = Verdict.NOT_PERMITTED, Verdict.TRIP
 _DEW_FALL_K_PER_S = 2.0 / 3600
 """The dew point is taken at its recent peak, so that noise cannot wear out a unit's flash."""
 
@@ -240,18 +241,17 @@ def _recovery_news(trip: str, medium: str, recovered: bool) -> Event:
     return Event("error", "trip", trip, "over the trip again: its GPUs are held")
 
 
-def imposed_on_gpus(layout: Layout, zones: ZoneStatus, cut: Bools, hand_back: bool) -> Codes:
+def imposed_on_gpus(layout: Layout, zones: ZoneStatus, cut: Bools, hand_back: Bools) -> Codes:
     """A later line outranks an earlier one. `cut` are the GPUs that a coolant loop cuts."""
     demands = np.zeros(len(layout.zones) + 1, np.uint8)
     by_zone = demands[:-1]  # The last entry serves GPUs in no zone.
     by_zone[zones.blind] = Verdict.FAIL_SAFE
     by_zone[zones.unconfirmed] = Verdict.HOLD
-    if hand_back:
-        demands[:] = Verdict.HANDED_BACK
     by_zone[~zones.permitted] = Verdict.NOT_PERMITTED
     by_zone[zones.gpus_tripped] = Verdict.TRIP
     # A GPU on a loop answers to the sterner of it and its air.
     own, air = demands[layout.gpu_zone], demands[layout.gpu_air_zone]
     imposed = np.where(_STERNNESS[air] > _STERNNESS[own], air, own)
+    imposed[hand_back & ~np.isin(imposed, _OUTRANK_HAND_BACK)] = Verdict.HANDED_BACK
     imposed[cut] = Verdict.TRIP
     return imposed

@@ -13,7 +13,16 @@ import typer
 
 from coldaisle.base.errors import InputError, RunError
 from coldaisle.base.terminal import as_lines
-from coldaisle.cli.options import AsJson, Everything, SiteFile, StateDir, Why, find_state_dir
+from coldaisle.cli.options import (
+    FUTURE_HELP,
+    AsJson,
+    Everything,
+    SiteFile,
+    StateDir,
+    Why,
+    find_state_dir,
+    future_s,
+)
 from coldaisle.gateway.web.text import hold_line, job_line, kept_lines, limit_line
 
 if TYPE_CHECKING:
@@ -28,7 +37,17 @@ _RESUMED = {
     "standby": "Not held, but this gateway no longer leads.",
 }
 
+_PART_HELD = "It is handed back, but for what protects the hall. The rest stays under control."
 _KEY_HELP = "budgets.NAME for power, or zones.NAME for the heat that its cooling can remove."
+
+
+_Part = Annotated[
+    str | None,
+    typer.Argument(
+        help="units.NAME, zones.NAME, budgets.NAME, pools.NAME or plant. The whole site if none.",
+        show_default=False,
+    ),
+]
 
 
 def give(folder: Path, order: str, why: str, **fields: object) -> Answer | None:
@@ -84,6 +103,10 @@ def _who() -> str:
 
 
 def hold(
+    key: _Part = None,
+    until: Annotated[
+        str | None, typer.Option(help=f"With KEY, when the hold ends by itself: {FUTURE_HELP}")
+    ] = None,
     why: Why = "",
     everything: Everything = False,
     config: SiteFile = None,
@@ -91,7 +114,20 @@ def hold(
     as_json: AsJson = False,
 ) -> None:
     """Give up every saving until `resume`, even after a restart. What protects the hall stays."""
+    from coldaisle.gateway.standing import check_hold
+
+    until_s = None if until is None else future_s("--until", until, time.time())
+    if key == "":
+        raise InputError("KEY is empty: leave it out to hold the whole site")
+    check_hold(key, until_s, everything)
     folder = find_state_dir(config, state_dir)
+    if key:
+        answer = give(folder, "hold", why, key=key, until_s=until_s)
+        answer = answer or _hold_part_on_disk(folder, why, key, until_s)
+        lines = [hold_line(hold) for hold in answer["part_holds"] if hold["key"] == key]
+        lines += [_PART_HELD] * (answer["mode"] == "active" and not answer["problems"])
+        conclude(answer, lines, as_json)
+        return
     answer = give(folder, "hold", why, everything=everything)
     answer = answer or _hold_on_disk(folder, why, everything)
     lines = [*map(hold_line, answer["holds"]), *kept_lines(answer["kept"])]
@@ -111,6 +147,7 @@ def hold(
 
 
 def resume(
+    key: _Part = None,
     why: Why = "",
     hold: Annotated[
         str | None, typer.Option(metavar="ID", help="The hold to end, as `status` shows it.")
@@ -121,30 +158,51 @@ def resume(
 ) -> None:
     """End your hold. With none left, control starts again from the values that it finds."""
     folder = find_state_dir(config, state_dir)
-    answer = give(folder, "resume", why, hold=hold) or _resume_on_disk(folder, why, hold)
+    answer = give(folder, "resume", why, hold=hold, key=key)
+    answer = answer or _resume_on_disk(folder, why, hold, key)
     lines = [*map(hold_line, answer["holds"])] or [_RESUMED[answer["mode"]]]
+    lines += map(hold_line, answer["part_holds"])
     conclude(answer, lines, as_json)
 
 
-def _resume_on_disk(folder: Path, why: str, hold_id: str | None) -> Answer:
+def _resume_on_disk(folder: Path, why: str, hold_id: str | None, key: str | None) -> Answer:
     from coldaisle.gateway.state import read_standing
 
-    entry = "resume", "gateway", "resumed"
-    answer = leave(folder, why, entry, lambda s, by: s.without(s.hold_to_end(by.who, hold_id)))
-    answer["problems"] += read_standing(folder).still_held()
+    entry = "resume", key or "gateway", "resumed"
+    answer = leave(folder, why, entry, lambda s, by: s.without(s.hold_to_end(by.who, hold_id, key)))
+    answer["problems"] += read_standing(folder).still_held(key or "")
     return answer
 
 
 def _hold_on_disk(folder: Path, why: str, everything: bool) -> Answer:
-    """A gateway that crashed may have left things held, so this is also a `release`."""
+    entry = "hold", "gateway", "held, giving back everything" if everything else "held"
+    answer = leave(folder, why, entry, lambda s, by: s.with_hold(time.time(), by, everything))
+    return _released(folder, answer, everything)
+
+
+def _hold_part_on_disk(folder: Path, why: str, key: str, until_s: float | None) -> Answer:
+    from coldaisle.config.layout import Layout
+    from coldaisle.config.parts import check_part
+    from coldaisle.gateway.state import read_site
+
+    if not (site := read_site(folder)):
+        raise RunError(f"no gateway runs on {folder}, and none has run there with --active")
+    check_part(Layout(site), key)
+    entry = "hold", key, "held"
+    answer = leave(
+        folder, why, entry, lambda s, by: s.with_part_hold(time.time(), by, key, until_s)
+    )
+    return _released(folder, answer, everything=False)
+
+
+def _released(folder: Path, answer: Answer, everything: bool) -> Answer:
+    """A gateway that crashed may have left things held, so a hold is also a `release`."""
     import asyncio
 
     from coldaisle.base.log import configure_logging
     from coldaisle.gateway.hand_back import release_state
 
     configure_logging()
-    entry = "hold", "gateway", "held, giving back everything" if everything else "held"
-    answer = leave(folder, why, entry, lambda s, by: s.with_hold(time.time(), by, everything))
     try:
         asyncio.run(release_state(folder, everything=everything))
     except RunError as error:

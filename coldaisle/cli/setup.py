@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from coldaisle.base.errors import InputError, RunError
+from coldaisle.base.terminal import as_lines
 from coldaisle.cli.options import AsJson
 from coldaisle.config.names import expand_names
 
@@ -42,6 +43,8 @@ _POOL = """
 ttft_s = 2.0  # time to first token
 tpot_s = 0.1  # time per output token
 """
+_UNITS = "Values are in °C, W, %, L/min, kPa or A."
+_VERDICTS = {"carried": "carried", "met": "met", "not_met": "NOT MET"}
 _EXAMPLES = {
     "config/examples": "site files, and register maps",
     "systemd": "units and drop-ins",
@@ -169,6 +172,7 @@ def check(
     """Report every mistake in a site file, by key."""
     from coldaisle.config.layout import Layout
     from coldaisle.config.load import SiteError, load_site
+    from coldaisle.config.redundancy import single_failures
 
     path = file or config
     if path is None or (file and config):
@@ -188,16 +192,21 @@ def check(
         "sensors": len(layout.sensors),
         "actuators": len(layout.actuators),
     }
+    failures = single_failures(layout)
     results = _probe(layout) if probe else []
     bad = sum(not result.ok for result in results)
     if as_json:
         probed = {"probe": [asdict(result) for result in results]} if probe else {}
-        print(json.dumps({"ok": not bad, "mistakes": [], **counts, **probed}))
+        feeds = {"single_failures": [asdict(failure) for failure in failures]} if failures else {}
+        print(json.dumps({"ok": not bad, "mistakes": [], **counts, **feeds, **probed}))
     else:
         print(f"{path} is valid ({', '.join(f'{name}: {n}' for name, n in counts.items())})")
+        if failures:
+            print("If one feed or UPS module fails, with every server at its worst:")
+            print(as_lines(f"  {f.key}: {_VERDICTS[f.verdict]}: {f.text}" for f in failures))
         if probe:
             _print_table(results)
-            print(f"{len(results) - bad} of {len(results)} are good. Values are in °C, W or %.")
+            print(f"{len(results) - bad} of {len(results)} are good. {_UNITS}")
     if bad:
         raise RunError(f"{bad} of {len(results)} readings are bad")
 

@@ -7,6 +7,7 @@ import asyncio
 import math
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +18,7 @@ from aiohttp import web
 from coldaisle.drivers.sim.faces.live import LOOPBACK
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.plant import running_plant
+from coldaisle.drivers.sim.scenarios import SCENARIOS
 from coldaisle.gateway.frame import Frame
 from coldaisle.gateway.live_state import LiveState
 from coldaisle.gateway.service import EXTENSIONS, run_gateway
@@ -29,14 +31,15 @@ _POWER_LEFT = 0.85
 
 
 class _Switch(msgspec.Struct, forbid_unknown_fields=True):
-    failure: Literal["cooling", "power"]
+    failure: Literal["cooling", "power", "feed", "chillers"]
     on: bool
 
 
 async def run_demo(folder: Path, gpus: int, port: int, on_ready: Callable[[str], None]) -> None:
     """Until a signal. `on_ready` is given the page's address after the first step."""
     # That scenario's site has the points on which a building signals a lower power limit.
-    async with running_plant(folder, gpus, "power-failure", seed=0, calm=True) as hall:
+    shape = replace(SCENARIOS["power-failure"], plant_room=True, feeds=True)
+    async with running_plant(folder, gpus, shape, seed=0) as hall:
         extensions = (*EXTENSIONS, _Demo(hall, on_ready).mount)
         listen = Listen(LOOPBACK, port)
         await run_gateway(folder / "site.toml", True, math.inf, listen, extensions=extensions)
@@ -45,7 +48,13 @@ async def run_demo(folder: Path, gpus: int, port: int, on_ready: Callable[[str],
 class _Demo:
     def __init__(self, hall: Hall, on_ready: Callable[[str], None]) -> None:
         self._room, self._on_ready = hall.machinery.room, on_ready
-        self._since_s: dict[str, float | None] = {"cooling": None, "power": None}
+        self._failures = {
+            "cooling": self._fail_cooling,
+            "power": self._fail_power,
+            "feed": self._lose_feed,
+            "chillers": self._transfer_power,
+        }
+        self._since_s: dict[str, float | None] = dict.fromkeys(self._failures)
 
     def mount(self, app: web.Application, board: LiveState) -> None:
         token = Tokens.load(board.site.state_dir).operator
@@ -58,7 +67,7 @@ class _Demo:
             order = await read_json(request, _Switch)
             if order.on != (self._since_s[order.failure] is not None):
                 self._since_s[order.failure] = board.clock() if order.on else None
-                (self._fail_cooling if order.failure == "cooling" else self._fail_power)(order.on)
+                self._failures[order.failure](order.on)
             return await show(request)
 
         def announce(_: Frame) -> None:
@@ -80,3 +89,9 @@ class _Demo:
         rows = self._room.budgets[:-1]
         left_w = _POWER_LEFT * rows["power_w"] if on else rows["rated_w"]
         rows["limit_w"] = rows["signalled_w"] = left_w
+
+    def _lose_feed(self, on: bool) -> None:
+        self._room.site["feed_share"] = (0.0, 1.0) if on else 0.5
+
+    def _transfer_power(self, on: bool) -> None:
+        self._room.plant_room.plant["on_generator"] = on

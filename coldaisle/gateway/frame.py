@@ -106,6 +106,17 @@ class Frame:
         return budget_draw_w(self.layout, self.decision.screened, self.budget_limit_w)
 
     @cached_property
+    def feed_w(self) -> Floats:
+        """Each feed's even part of its budgets' draw."""
+        return self.layout.feeds.load_w(self.interlock.feeds.outage, self.budget_w)
+
+    @cached_property
+    def feed_limit_w(self) -> Floats:
+        return self.layout.feeds.capacity_w(
+            self.interlock.feeds.outage, self.interlock.feeds.balance
+        )
+
+    @cached_property
     def gpu_power_w(self) -> float | None:
         """Of all the GPUs together. None if unknown."""
         return all_gpus_w(self.layout, self.decision.screened.gpus.power_w)
@@ -114,7 +125,7 @@ class Frame:
     def settings(self) -> dict[str, Floats]:
         """Each zone's mean value in force, under each kind's `zone_field`."""
         layout, value, means = self.layout, self.decision.screened.actuators.value, {}
-        for field in dict.fromkeys(kind.zone_field for kind in KINDS.values()):
+        for field in dict.fromkeys(k.zone_field for k in KINDS.values() if k.zone_field):
             index, zone = layout.reach([k for k in KINDS.values() if k.zone_field == field])
             means[field] = group_mean(value[index], zone, len(layout.zones))
         return means

@@ -10,8 +10,11 @@ import math
 from collections.abc import Callable
 from dataclasses import fields
 
+import numpy as np
+
 from coldaisle.base.errors import InputError, RunError
-from coldaisle.base.words import kw_limit
+from coldaisle.base.words import first_few, kw_limit, moment
+from coldaisle.config.parts import Held, check_part
 from coldaisle.drivers.base import Clock
 from coldaisle.drivers.gpu.release import AGENTS
 from coldaisle.gateway.equipment import Equipment
@@ -20,10 +23,10 @@ from coldaisle.gateway.standing import Author, Standing
 from coldaisle.gateway.state import Saver, State, keep_in_place
 from coldaisle.loop import Loop
 from coldaisle.models.commands import Event, Job, Limit, Orders
-from coldaisle.models.snapshot import Snapshot
+from coldaisle.models.snapshot import Holder, Snapshot
 
 _RETRY_S = 30.0
-_PATIENCE_S = 90.0
+_PATIENCE_S, _PART_PATIENCE_S = 90.0, 30.0
 _IN_SHADOW = "the gateway runs in shadow"
 
 
@@ -54,7 +57,14 @@ class OperatorOrders:
         interlock = self._loop.interlock
         jobs = self._loop.controller.jobs.announced + self._carried
         heard = interlock.signalled, interlock.dew_points_c
-        return Standing(self._holds, interlock.trips, interlock.limits, jobs, *heard)
+        return Standing(
+            self._holds,
+            interlock.trips,
+            interlock.limits,
+            jobs,
+            *heard,
+            part_holds=self._part_holds,
+        )
 
     @property
     def marked_standing(self) -> Standing:
@@ -96,7 +106,7 @@ class OperatorOrders:
         """For each new loop, with its new writers. Jobs enter again by its first step."""
         self._loop, self._names, self._screened = loop, Names(loop.layout), None
         standing, self._news = self._names.follow(standing)
-        self._saved = standing
+        self._saved, self._part_holds = standing, standing.part_holds
         loop.interlock.restore_trips(standing.trips)
         loop.interlock.restore_limits(standing.limits)
         loop.interlock.restore_signalled(standing.signalled)
@@ -145,9 +155,14 @@ class OperatorOrders:
         waiting, self._waiting = self._waiting, []
         self._taken = [judged for _, judged in waiting]
         given = [Orders(announce=self._carried), *(orders for orders, _ in waiting)]
-        lists = (f.name for f in fields(Orders) if f.name != "held")
+        lists = (f.name for f in fields(Orders) if not f.name.startswith("held"))
         joined = {name: sum((getattr(orders, name) for orders in given), ()) for name in lists}
-        return Orders(**joined, held=self._retired)
+        for hold in self._part_holds:
+            if hold.until_s is not None and hold.until_s <= self._clock():
+                self._note(Event("info", "hold_ended", hold.key, f"hold {hold.name} has run out"))
+                self._part_holds = self.standing.without(hold).part_holds
+        parts = tuple(sorted({hold.key for hold in self._part_holds}))
+        return Orders(**joined, held=self._retired, held_parts=parts)
 
     def stepped(self, screened: Snapshot) -> None:
         self._carried, self._screened = (), screened
@@ -186,9 +201,45 @@ class OperatorOrders:
                 await self._stepped.wait()
         return [*unsaved, *left]
 
-    async def resume(self, author: Author, hold_id: str | None) -> list[str]:
-        if (ended := self.standing.hold_to_end(author.who, hold_id)) is None:
+    async def hold_part(self, author: Author, key: str, until_s: float | None) -> list[str]:
+        """It answers once the part has read back as handed back, since people will work on it."""
+        check_part(self._loop.layout, key)
+        self._part_holds = self.standing.with_part_hold(
+            self._clock(), author, key, until_s
+        ).part_holds
+        self._note(
+            author.event("hold", key, f"held until {moment(until_s)}" if until_s else "held")
+        )
+        problems = await self._order(Orders())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_PART_PATIENCE_S):
+                while self._still_ours(key):
+                    await self._stepped.wait()
+        if left := self._still_ours(key):
+            cause = "unread, slow to answer, or kept for a trip or the dew point"
+            problems.append(f"not read back as handed back ({cause}): {first_few(left, 5)}")
+        return problems
+
+    def _still_ours(self, key: str) -> list[str]:
+        if not (self.may_write and (read := self._screened)):
             return []
+        layout, held = self._loop.layout, Held.of(self._loop.layout, (key,))
+        ours = np.isin(read.actuators.holder, (Holder.OURS, Holder.REFUSED))
+        left = [layout.actuators[i].key for i in np.flatnonzero(held.actuators & ours)]
+        slowed = np.unique(layout.gpu_server[held.gpus & (read.gpus.ceiling_mhz > 0)])
+        steered = np.flatnonzero(held.instances & (read.steering.holder == Holder.OURS))
+        left += (layout.servers[s].name for s in slowed)
+        return [*left, *(f"{layout.instances[i].name} in its router" for i in steered)]
+
+    async def resume(
+        self, author: Author, hold_id: str | None, key: str | None = None
+    ) -> list[str]:
+        if (ended := self.standing.hold_to_end(author.who, hold_id, key)) is None:
+            return []
+        if ended.key:
+            self._note(author.event("resume", ended.key, f"ended hold {ended.name}"))
+            self._part_holds = self.standing.without(ended).part_holds
+            return [*await self._order(Orders()), *self.standing.still_held(ended.key)]
         if self._left is None:
             raise RunError("it is still handing back: resume once that has ended")
         self._note(author.event("resume", self._loop.layout.site.name, f"ended hold {ended.name}"))

@@ -1,4 +1,4 @@
-"""Follows a zone, unit or budget to its new name, so that its trips and limits go with it.
+"""Follows a zone, unit, budget or pool to its new name, with its trips, limits and holds.
 
 Each is known by its marks: its servers and its own points, whatever the site file calls them.
 """
@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from coldaisle.config.layout import Layout
+from coldaisle.config.parts import part_keys
 from coldaisle.config.points import Point, QueryPoint, place_of
 from coldaisle.drivers.building.buses import field_device
 from coldaisle.gateway.standing import Standing
@@ -29,6 +30,7 @@ class Names:
         """With the marks of everything that it names, for the next site to find them by."""
         limits = (*standing.limits, *standing.signalled)
         keys = {*map(_owner, standing.trips), *(limit.key for limit in limits)}
+        keys |= {hold.key for hold in standing.part_holds}
         marks = {key: tuple(sorted(self._marks[key])) for key in {*keys, *standing.dew_points_c}}
         names = {_KEYS: tuple(sorted(map(_mark, self._marks)))} if marks else {}
         return replace(standing, marks=marks | names)
@@ -43,7 +45,9 @@ class Names:
                 message = f"the site has no {key} now, under any name"
                 news[subject] = Event("warning", f"{kind}_dropped", subject, message)
             elif found != key:
-                news[key] = Event("info", "renamed", key, f"its trips and limits go to {found}")
+                news[key] = Event(
+                    "info", "renamed", key, f"its trips, limits and holds go to {found}"
+                )
             return found
 
         def moved(limits: tuple[Limit, ...]) -> tuple[Limit, ...]:
@@ -57,7 +61,11 @@ class Names:
         limits, signalled = moved(standing.limits), moved(standing.signalled)
         peaks = ((self._find(key, standing), c) for key, c in standing.dew_points_c.items())
         peaks_c = {key: peak_c for key, peak_c in peaks if key}
-        followed = Standing(standing.holds, trips, limits, standing.jobs, signalled, peaks_c)
+        parts = ((find(hold.key, "hold", hold.key), hold) for hold in standing.part_holds)
+        followed = Standing(
+            *(standing.holds, trips, limits, standing.jobs, signalled, peaks_c),
+            part_holds=tuple(replace(hold, key=key) for key, hold in parts if key),
+        )
         return followed, list(news.values())
 
     def _find(self, key: str, standing: Standing) -> str | None:
@@ -80,15 +88,14 @@ class Names:
         layout, marks = self._layout, defaultdict(set)
         for key, mark in self._each_mark():
             marks[key].add(_mark(mark))
-        tables = {"zones": layout.zones, "units": layout.units, "budgets": layout.budgets}
-        keys = (f"{table}.{name}" for table, names in tables.items() for name in names)
-        return {key: frozenset(marks[key]) for key in keys}
+        return {key: frozenset(marks[key]) for key in part_keys(layout)}
 
     def _each_mark(self) -> Iterator[tuple[str, str]]:
         layout, site = self._layout, self._layout.site
         for server in layout.servers:
             group = server.group
             keys, budget = [f"zones.{group.zone}", f"zones.{group.loop}"], group.budget
+            keys += [f"pools.{group.pool}"]
             while budget:
                 keys.append(f"budgets.{budget}")
                 budget = site.budgets[budget].parent

@@ -10,8 +10,9 @@ from coldaisle.base.errors import InputError, RunError
 from coldaisle.base.terminal import plain
 from coldaisle.models.commands import Event, Job, Limit
 
-_VERSION = 2
-_MOST_HOLDS = 100
+_VERSION = 3
+_MOST_HOLDS, _MOST_PART_HOLDS = 100, 1000
+_LONGEST_HOLD_S = 10 * 365 * 86_400.0
 MOST_KW = 2e6
 """The highest limit that can be ordered."""
 
@@ -45,10 +46,20 @@ class Hold:
     """It gives back even what protects the hall."""
     shared: bool = False
     """It has stood beside another, so a `resume` may have been meant for that one."""
+    key: str = ""
+    """The one part that it holds, if not the whole site."""
+    until_s: float | None = None
 
     @property
     def name(self) -> str:
         return f"{self.id} ({self.who}: {self.why or 'no reason given'})"
+
+
+def check_hold(key: str | None, until_s: float | None, everything: bool) -> None:
+    if key and everything:
+        raise InputError("everything is for the whole site: a held part keeps what protects it")
+    if until_s is not None and not key:
+        raise InputError("an end is for the hold of a part: the whole site waits for `resume`")
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,7 @@ class Standing:
     dew_points_c: dict[str, float] = field(default_factory=dict)
     marks: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """What each zone, unit and budget named here is known by, in case it is renamed."""
+    part_holds: tuple[Hold, ...] = ()
 
     @property
     def gives_everything(self) -> bool:
@@ -83,29 +95,51 @@ class Standing:
         holds = (*self.holds, Hold(now_s, author.who, author.why, secrets.token_hex(3), everything))
         return replace(self, holds=tuple(replace(hold, shared=len(holds) > 1) for hold in holds))
 
+    def with_part_hold(self, now_s: float, author: Author, key: str, until_s: float | None) -> Self:
+        if until_s is not None and not now_s < until_s < now_s + _LONGEST_HOLD_S:
+            raise InputError("the hold's end must lie ahead, and within ten years")
+        if len(self.part_holds) >= _MOST_PART_HOLDS:
+            raise RunError(f"{_MOST_PART_HOLDS:,} parts are held already: hold the whole site")
+        new = Hold(now_s, author.who, author.why, secrets.token_hex(3), key=key, until_s=until_s)
+        shared = any(hold.key == key for hold in self.part_holds)
+        holds = (replace(h, shared=shared) if h.key == key else h for h in (*self.part_holds, new))
+        return replace(self, part_holds=tuple(holds))
+
     def has_hold(self, author: Author, everything: bool) -> bool:
         order = author.who, author.why, everything
         return any((hold.who, hold.why, hold.everything) == order for hold in self.holds)
 
-    def hold_to_end(self, who: str, hold_id: str | None) -> Hold | None:
+    def hold_to_end(self, who: str, hold_id: str | None, key: str | None = None) -> Hold | None:
         """Unnamed, it is the caller's own, or the only one that there has been. Raises RunError."""
-        if not self.holds:
+        if key or any(hold.id == hold_id for hold in self.part_holds):
+            holds = [hold for hold in self.part_holds if hold.key == key or not key]
+            if not holds:
+                held = ", ".join(dict.fromkeys(hold.key for hold in self.part_holds)) or "none"
+                raise NotFoundError(f"{key!r} is not held; held parts: {held}")
+        elif not (holds := list(self.holds)):
             return None
         if hold_id is not None:
-            meant = [hold for hold in self.holds if hold.id == hold_id]
+            meant = [hold for hold in holds if hold.id == hold_id]
         else:
-            meant = [hold for hold in self.holds if hold.who == who or not hold.shared]
+            meant = [hold for hold in holds if hold.who == who or not hold.shared]
         if len(meant) == 1:
             return meant[0]
         cause = "name the hold to end, with --hold" if hold_id is None else "that hold has ended"
-        standing = "; ".join(hold.name for hold in self.holds)
-        raise RunError(plain(f"{cause}. The hall is held by {standing}"))
+        standing = "; ".join(hold.name for hold in holds)
+        raise RunError(plain(f"{cause}. {key or 'The hall'} is held by {standing}"))
 
-    def still_held(self) -> list[str]:
+    def still_held(self, key: str = "") -> list[str]:
+        if key:
+            return [
+                plain(f"{key} is still held, by {h.name}") for h in self.part_holds if h.key == key
+            ]
         return [plain(f"the hall is still held, by {hold.name}") for hold in self.holds]
 
     def without(self, ended: Hold | None) -> Self:
-        return replace(self, holds=tuple(hold for hold in self.holds if hold != ended))
+        holds, parts = (
+            tuple(h for h in each if h != ended) for each in (self.holds, self.part_holds)
+        )
+        return replace(self, holds=holds, part_holds=parts)
 
     def to_entry(self) -> dict[str, Any]:
         return {"version": _VERSION, **msgspec.to_builtins(self)}
@@ -116,8 +150,9 @@ class Standing:
         if entry.get("version") == 1:
             hold = entry.get("hold")
             holds = [hold | {"id": "1"} if isinstance(hold, dict) else hold] if hold else []
-            entry = entry | {"version": _VERSION, "holds": holds}
-        if entry.get("version") != _VERSION:
+            entry = entry | {"version": 2, "holds": holds}
+        # Version 2 lacks only the holds of parts.
+        if entry.get("version") not in (2, _VERSION):
             raise ValueError(
                 f"its version is {entry.get('version')}, and this one reads {_VERSION}"
             )
@@ -161,7 +196,9 @@ class Controls(Protocol):
 
     async def hold(self, author: Author, everything: bool) -> list[str]: ...
 
-    async def resume(self, author: Author, hold_id: str | None) -> list[str]: ...
+    async def hold_part(self, author: Author, key: str, until_s: float | None) -> list[str]: ...
+
+    async def resume(self, author: Author, hold_id: str | None, key: str | None) -> list[str]: ...
 
     async def clear(self, trip: str, author: Author) -> list[str]: ...
 

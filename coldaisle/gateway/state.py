@@ -192,6 +192,13 @@ def read_standing(folder: Path) -> Standing:
         return state.standing
 
 
+def read_site(folder: Path) -> Site | None:
+    if not has_state(folder):
+        return None
+    with State(folder) as state:
+        return state.site
+
+
 def read_left(folder: Path) -> tuple[list[str], list[str]]:
     """What the last gateway kept on purpose, and what is wrong with the rest that it left."""
     if not has_state(folder):

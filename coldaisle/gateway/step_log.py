@@ -102,11 +102,11 @@ class StepLog:
         self._instances = _Digest(f"{self._prefix}steer")
         self._withheld = Faults("heartbeat_withheld")
         self._beats = {
-            f"units.{name}.heartbeat": (
+            f"{key}.heartbeat": (
                 index,
                 [i for i, actuator in enumerate(layout.actuators) if actuator.unit == index],
             )
-            for index, (name, unit) in enumerate(layout.site.units.items())
+            for index, (key, unit) in enumerate(layout.equipment.items())
             if active and unit.heartbeat
         }
         self._steered = (layout.instance_route_enabled | layout.instance_batch_enabled).any()

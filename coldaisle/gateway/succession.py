@@ -44,6 +44,8 @@ def inherit(new: Loop, old: Loop) -> None:
     interlock = replace(interlock, trips=replace(interlock.trips, latched=()))
     if (site.budgets, site.gpu_types) != (before.budgets, before.gpu_types):
         interlock = replace(interlock, gpus=fresh.gpus, accounts=None)
+    if (site.budgets, site.feeds) != (before.budgets, before.feeds):
+        interlock = replace(interlock, feeds=fresh.feeds)
     new.state = replace(state, interlock=interlock)
 
 
@@ -66,7 +68,8 @@ def _same_shape(new: Layout, old: Layout) -> bool:
 
     def shape(layout: Layout) -> tuple[object, ...]:
         return (
-            (layout.zones, layout.units, layout.budgets, layout.pools),
+            (layout.zones, layout.units, layout.budgets, layout.pools, layout.feeds.names),
+            layout.site.plant is None,
             layout.site.servers,
             [
                 (p.router, p.backend, p.router_server, p.variants)

@@ -6,8 +6,9 @@ a BLANK, which compares as NaN, then never causes a second report.
 
 from coldaisle.config.checks.compute import compute_mistakes, instance_mistakes
 from coldaisle.config.checks.cooling import cooling_mistakes
+from coldaisle.config.checks.plant import plant_mistakes
 from coldaisle.config.checks.points import wiring_mistakes
-from coldaisle.config.checks.power import power_mistakes
+from coldaisle.config.checks.power import feed_mistakes, power_mistakes
 from coldaisle.config.checks.rules import Mistake, Mistakes
 from coldaisle.config.checks.size import size_mistakes
 from coldaisle.config.checks.standby import standby_mistakes
@@ -27,7 +28,9 @@ def cross_check(site: Site) -> list[Mistake]:
         *_timing_mistakes(site),
         *wiring_mistakes(site),
         *cooling_mistakes(site),
+        *plant_mistakes(site),
         *power_mistakes(site),
+        *feed_mistakes(site),
         *compute_mistakes(site),
         *instance_mistakes(site),
         *steering_mistakes(site),

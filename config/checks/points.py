@@ -6,21 +6,21 @@ from coldaisle.config.actuators import TEMPERATURE, kinds_of
 from coldaisle.config.bacnet import BacnetClient
 from coldaisle.config.checks.rules import Mistake, Mistakes, given, refers
 from coldaisle.config.draft import is_valid
-from coldaisle.config.point_base import FLOW_UNITS, PolledDevice
+from coldaisle.config.point_base import FLOW_UNITS, PRESSURE_UNITS, PolledDevice
 from coldaisle.config.points import PROTOCOLS, Device, Point, protocol_of
 from coldaisle.config.site import Site
-from coldaisle.config.wiring import Role, sensors_of
+from coldaisle.config.wiring import THERMOMETERS, Role, equipment_of, sensors_of
 
 _Meaning = tuple[str, tuple[str, ...]]
 """What a point stands for, in words, and the units that it may have."""
 _FLAG: _Meaning = "a flag", ()
 _COUNT: _Meaning = "a count", ()
 _MEANINGS: dict[Role, _Meaning] = {
-    Role.FLOW: ("a flow", FLOW_UNITS),
-    **dict.fromkeys(
-        (Role.INLET, Role.DEW_POINT, Role.SUPPLY, Role.RETURN, Role.OUTSIDE),
-        (TEMPERATURE.words, TEMPERATURE.point_units),
-    ),
+    Role.VALVE: ("a valve's opening", ("%",)),
+    Role.WATER_PRESSURE: ("a pressure", PRESSURE_UNITS),
+    Role.FEED_CURRENT: ("a current", ("A",)),
+    **dict.fromkeys((Role.FLOW, Role.WATER_FLOW), ("a flow", FLOW_UNITS)),
+    **dict.fromkeys(THERMOMETERS, (TEMPERATURE.words, TEMPERATURE.point_units)),
     **dict.fromkeys(
         (
             Role.UNIT_POWER,
@@ -95,7 +95,7 @@ def _write_mistakes(point: Point, step: float | None) -> Iterator[str]:
 
 
 def _written_points(site: Site) -> Iterator[tuple[str, Point, _Meaning, float | None]]:
-    for name, unit in site.units.items():
+    for key, unit in equipment_of(site).items():
         for kind in kinds_of(unit):
             if (point := kind.point.of(unit)) is None:
                 continue
@@ -105,9 +105,9 @@ def _written_points(site: Site) -> Iterator[tuple[str, Point, _Meaning, float | 
                     (kind.rescaled(unit, point), step) if is_valid(unit) else (point, None)
                 )
             meaning = kind.measure.words, kind.measure.point_units
-            yield f"units.{name}.{kind.name}", point, meaning, step
+            yield f"{key}.{kind.name}", point, meaning, step
         if unit.heartbeat is not None:
-            yield f"units.{name}.heartbeat.point", unit.heartbeat.point, _COUNT, None
+            yield f"{key}.heartbeat.point", unit.heartbeat.point, _COUNT, None
 
 
 def _meaning(site: Site, key: str, point: Point, meaning: _Meaning) -> Mistakes:

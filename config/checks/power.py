@@ -1,14 +1,13 @@
-"""The tree of power budgets."""
+"""The tree of power budgets, and the feeds that they hang on."""
 
 from collections import defaultdict
 from contextlib import suppress
 
 from coldaisle.config.checks.rules import Mistake, Mistakes, given, refers
-from coldaisle.config.facility import Budget
+from coldaisle.config.facility import MAX_DEPTH, Budget
+from coldaisle.config.feeds import upstream
 from coldaisle.config.names import measure_names
 from coldaisle.config.site import Site
-
-MAX_DEPTH = 8
 
 
 def power_mistakes(site: Site) -> Mistakes:
@@ -36,6 +35,33 @@ def power_mistakes(site: Site) -> Mistakes:
                 f"{budget.limit_kw:g} cannot be kept: every GPU at min_power_w, its servers' "
                 f"rest_max_power_w and other_load_kw come to {least_kw:.1f}",
             )
+
+
+def feed_mistakes(site: Site) -> Mistakes:
+    budgets, feeds = dict(site.budgets.items()), dict(site.feeds.items())
+    for name, budget in budgets.items():
+        key = f"budgets.{name}.feeds"
+        for wanted in budget.feeds:
+            yield from refers(key, wanted, "feeds", site.feeds)
+        if len(set(budget.feeds)) < len(tuple(budget.feeds)):
+            yield Mistake(key, "names a feed twice")
+        fed_above = [b for b in _line_to_root(name, budgets)[1:] if tuple(budgets[b].feeds)]
+        if tuple(budget.feeds) and fed_above:
+            yield Mistake(key, f"{fed_above[0]!r} above it has feeds too, so it would count twice")
+    for name, feed in feeds.items():
+        key, line = f"feeds.{name}", upstream(site, name)
+        yield from refers(f"{key}.parent", feed.parent, "feeds", site.feeds)
+        if feeds[line[-1]].parent == name:
+            yield Mistake(f"{key}.parent", f"feeds form a cycle: {' -> '.join([*line, name])}")
+        elif len(line) > MAX_DEPTH:
+            yield Mistake(f"{key}.parent", f"feeds may be nested at most {MAX_DEPTH} deep")
+        if feed.limit_kw is None and feed.limit_a is None:
+            yield Mistake(key, "give limit_kw, or limit_a and volts")
+        for has, needs in (("limit_a", "volts"), ("modules", "module_kw"), ("currents", "limit_a")):
+            if getattr(feed, has) not in (None, ()) and getattr(feed, needs) is None:
+                yield Mistake(f"{key}.{needs}", f"is required with {has}")
+        if 0 < (count := len(tuple(feed.currents))) != feed.phases and given(feed.phases):
+            yield Mistake(f"{key}.currents", f"has {count} points, for {feed.phases} phases")
 
 
 def _line_to_root(name: str, budgets: dict[str, Budget]) -> list[str]:

@@ -4,17 +4,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.base.arrays import Bools, Floats, fill, group_max, group_mean, group_min
-from coldaisle.config.actuators import FAN, MOVERS, PUMP, SETPOINT
+from coldaisle.base.arrays import Bools, Floats, fill, group_max, group_mean, group_min, spread
+from coldaisle.config.actuators import CHILLED, CONDENSER, FAN, MOVERS, PLANT_KINDS, PUMP, SETPOINT
 from coldaisle.config.layout import Layout
+from coldaisle.config.plant import STILL_VALVE_PCT
 from coldaisle.config.wiring import Role
 from coldaisle.controller.cooling.trial import Trial, Trials
 from coldaisle.controller.mpc.groups import Groups
 from coldaisle.controller.mpc.plan import PLANS_MISSED, STARTS_S, Plan, Range
 from coldaisle.models.commands import Event
 from coldaisle.models.gpu.throttle import ThermalEstimate
-from coldaisle.models.room.air import ZoneAir
+from coldaisle.models.room.air import ZoneAir, supply_floor_c
 from coldaisle.models.room.learning import CoolingLearner
+from coldaisle.models.room.water import Water
 from coldaisle.models.snapshot import Holder, Snapshot
 
 _DAY_S = 86_400.0
@@ -26,6 +28,9 @@ _SLIVER = 0.1
 # Of a step: the plan's smoothed price on moves leaves it this short of where it is going.
 _PLAN_LAG = 0.25
 _GENTLE_FALL_K, _GENTLE_REST = 2.0, 1.3
+# Chilled water that falls faster makes the plant stage on a chiller that it will soon stop again.
+_WATER_FALL_K, _WATER_FALL_S = 0.5, 150.0
+_WATER_BEHIND_K = 0.75
 # Fans that supply less than this over what the servers draw are raised at once.
 _LEAST_AIR_SPARE = 1.06
 # A trial takes this many writes, and only out of the first half of the day's budget.
@@ -54,6 +59,15 @@ class MovesState:
     trial: Trial
 
 
+@dataclass(frozen=True)
+class Levers:
+    """What the planner may do with each team's setpoint, each zone's fans, and the plant."""
+
+    setpoint: Range
+    fan: Range
+    plant: tuple[Range, Range, Range]
+
+
 def shortages(layout: Layout, was: ZoneAir, now: ZoneAir) -> tuple[Event, ...]:
     """Units that drift behind start no test in the interlock, so somebody must be told."""
     return tuple(
@@ -68,17 +82,19 @@ class CoolingMoves:
     def __init__(self, layout: Layout, groups: Groups) -> None:
         actuators = layout.actuators
         self._layout, self._groups = layout, groups
-        # A plan holds setpoints and flows. Any other kind is left where it is.
+        # A plan holds setpoints, flows and the plant's. Any other kind is left where it is.
+        rows = [PLANT_KINDS.index(a.kind) if a.kind in PLANT_KINDS else -1 for a in actuators]
+        self._plant_row = np.array(rows, np.int64)
+        self._is_condenser = np.array([a.kind is CONDENSER for a in actuators], bool)
+        self._is_chilled = np.array([a.kind is CHILLED for a in actuators], bool)
         self._is_setpoint = np.array([a.kind is SETPOINT for a in actuators], bool)
         self._is_flow = np.array([a.kind in MOVERS.values() for a in actuators], bool)
         self._zone = np.array([a.zones[0] for a in actuators], np.int64)
         self._unit = np.array([a.unit for a in actuators], np.int64)
         self._team = np.where(self._is_setpoint, groups.zone_team[self._zone], -1)
         self._flow_zone = np.where(self._is_flow, self._zone, -1)
-        units = layout.site.units
-        self._on_supply = self._is_setpoint & np.array(
-            [units[layout.units[a.unit]].controls == "supply" for a in actuators], bool
-        )
+        controls = [getattr(layout.equipment[a.owner], "controls", None) for a in actuators]
+        self._on_supply = self._is_setpoint & np.array([c == "supply" for c in controls], bool)
         self._enabled = np.array([a.enabled for a in actuators], bool)
         columns = [
             (a.low, a.high, a.step, a.slew.per_s, a.safe, a.safe_direction, a.unattended)
@@ -119,6 +135,8 @@ class CoolingMoves:
         k, now = plan.step_at(time_s), -self._cooler * value / self._step
         wanted, later = self._wanted(plan, k), self._wanted(plan, min(k + 2, len(STARTS_S) - 1))
         wanted += np.clip(later - wanted, 0, _PLAN_LAG)
+        # The towers' fans cost as the cube, so theirs is rounded to the nearest step.
+        wanted += self._is_condenser / 2
         wanted = np.maximum(wanted, np.fmin(np.ceil(self._useful_c(air) / self._step), now))
         # A burst that is about to outrun the fans cannot wait for the next plan.
         drawn = np.where(air.short, 1, _LEAST_AIR_SPARE) * air.drawn_flow
@@ -138,8 +156,14 @@ class CoolingMoves:
         due_s = self.state.moved_s + _GENTLE_REST * stride * self._step / self._slew
         cooler &= ~gentle | (rested & (time_s >= due_s))
         wanted = np.where(gentle, np.maximum(wanted, np.ceil(now - _SLIVER) - stride), wanted)
+        water_stride = np.maximum(np.floor(_WATER_FALL_K / self._step), 1)
+        cooler &= ~self._is_chilled | (time_s >= self.state.moved_s + _WATER_FALL_S)
+        wanted = np.where(
+            self._is_chilled, np.maximum(wanted, np.ceil(now - _SLIVER) - water_stride), wanted
+        )
+        why = _REASONS | dict(zip(PLANT_KINDS, plan.plant_reason, strict=False))
         reasons = tuple(
-            plan.zone_reason[a.zones[0]] if a.kind is SETPOINT else _REASONS.get(a.kind, _UNPLANNED)
+            plan.zone_reason[a.zones[0]] if a.kind is SETPOINT else why.get(a.kind, _UNPLANNED)
             for a in self._layout.actuators
         )
         return np.where(warmer | cooler, self._setting(wanted), np.nan), reasons
@@ -148,8 +172,7 @@ class CoolingMoves:
         """Where each actuator would be at the plan's end."""
         return self._setting(self._wanted(plan, -1))
 
-    def ranges(self, snapshot: Snapshot, air: ZoneAir) -> tuple[Range, Range]:
-        """What the planner may do with each team's setpoint and each zone's fans."""
+    def ranges(self, snapshot: Snapshot, air: ZoneAir, water: Water) -> Levers:
         readings, groups = snapshot.actuators, self._groups
         now = -self._cooler * readings.value
         ours = self._ours(snapshot) & ~np.isnan(now)
@@ -165,6 +188,13 @@ class CoolingMoves:
         ]
         useful = np.where(self._is_flow, ample, self._useful_c(air))
         coldest = np.maximum(self._coldest, np.fmin(useful, now))
+        if self._is_chilled.any():
+            floors_c = supply_floor_c(self._layout, snapshot)[self._layout.zone_on_water]
+            floor_c = np.fmax.reduce(floors_c, initial=-np.inf)
+            # Chillers that are behind gain nothing from a lower setpoint, but another is staged on.
+            behind = water.chilled_c > now[self._is_chilled] + _WATER_BEHIND_K
+            floor_c = np.where(behind, np.fmax(floor_c, now[self._is_chilled]), floor_c)
+            coldest[self._is_chilled] = np.maximum(coldest[self._is_chilled], floor_c)
 
         def gather(member: np.ndarray, count: int, fallback: Floats) -> Range:
             movable = np.where(ours, member, -1)
@@ -179,7 +209,16 @@ class CoolingMoves:
         as_measured_c = group_mean(air.supply_c, groups.zone_team, groups.teams)
         setpoint = gather(self._team, groups.teams, fill(as_measured_c, 20.0))
         fan = gather(self._flow_zone, len(air.fan), -100 * air.fan)
-        return setpoint, Range(-fan.now / 100, -fan.high / 100, -fan.low / 100, fan.move_price)
+        # Water that stands still shows nothing to plan by.
+        ours &= (self._plant_row < 0) | (water.valve > STILL_VALVE_PCT / 100).any()
+        water = water.with_stand_ins()
+        chilled, condenser, pressure = (
+            gather(np.where(self._plant_row == row, 0, -1), len(measured), measured)
+            for row, measured in enumerate(
+                (water.chilled_c, water.condenser_c, -water.pressure_kpa)
+            )
+        )
+        return Levers(setpoint, _negated(fan, 100), (chilled, condenser, _negated(pressure, 1)))
 
     def trial(
         self, snapshot: Snapshot, air: ZoneAir, learner: CoolingLearner, thermal: ThermalEstimate
@@ -205,7 +244,8 @@ class CoolingMoves:
         """Each actuator's warmth at a step of the plan, counted in the actuator's own steps."""
         zone = self._zone
         values = [plan.setpoint_c[zone, k], 100 * plan.fan[zone, k]]
-        planned = np.select([self._is_setpoint, self._is_flow], values, np.nan)
+        of_plant = spread(plan.plant[:, k], np.minimum(self._plant_row, len(plan.plant)))
+        planned = np.select([self._is_setpoint, self._is_flow], values, of_plant)
         wanted: Floats = -self._cooler * planned / self._step
         return wanted
 
@@ -220,7 +260,7 @@ class CoolingMoves:
 
     def _warmest_allowed(self, snapshot: Snapshot) -> Floats:
         index, unit = self._layout.sensors_with(Role.HEARTBEAT_ARMED)
-        armed = np.zeros(len(self._layout.units), bool)
+        armed = np.zeros(len(self._layout.equipment), bool)
         armed[unit] = snapshot.sensors.value[index] > 0
         warmest: Floats = np.where(armed[self._unit], self._warmest, self._unattended)
         return warmest
@@ -246,3 +286,8 @@ class CoolingMoves:
         rest_s = _DAY_S / self._budget * 8 * wear
         wait_s: Floats = np.maximum(self.state.moved_s + rest_s - snapshot.time_s, 0)
         return np.where(wear >= 1, _DAY_S, wait_s)
+
+
+def _negated(warmth: Range, scale: float) -> Range:
+    """As the setting of a lever that cools more as it rises."""
+    return Range(-warmth.now / scale, -warmth.high / scale, -warmth.low / scale, warmth.move_price)

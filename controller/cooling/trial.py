@@ -79,7 +79,8 @@ class Trials:
         prospect = learner.prospect(shift_k, _TRIAL_K)
         promise_w = prospect.doubt_w - np.abs(prospect.extra_w) - _WORTHWHILE * prospect.total_w
         chosen = group_sum(promise_w, party, count)[party] > 0
-        chosen &= np.maximum(colder_k, warmer_k) >= _TRIAL_K
+        # On the plant's water, a trial could stage a chiller on and then off again.
+        chosen &= (np.maximum(colder_k, warmer_k) >= _TRIAL_K) & ~layout.zone_on_water
         if not chosen.any():
             return Trial.none(count, time_s + _RETRY_S)
         side = np.where(chosen, np.sign(shift_k), 0.0)

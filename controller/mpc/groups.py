@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from coldaisle.base.arrays import Bools, Floats, Ints, group_sum, spread
+from coldaisle.config.actuators import PLANT_KINDS
 from coldaisle.config.layout import Layout
 
 
@@ -41,6 +42,7 @@ class Groups:
     """For each zone. Zones whose units share a setpoint are one team."""
     teams: int
     zone_has_servers: Bools
+    zone_on_water: Bools
 
     @classmethod
     def of(cls, layout: Layout, of_gpu: Ints | None = None) -> Self:
@@ -59,7 +61,8 @@ class Groups:
         _, first_gpu, size = np.unique(of_gpu, return_index=True, return_counts=True)
         server, levels = layout.gpu_server[first_gpu], layout.budget_levels
         rest_w = layout.server_rest_w / np.bincount(layout.gpu_server)
-        zone_team = joined(len(layout.zones), (actuator.zones for actuator in layout.actuators))
+        shared = (a.zones for a in layout.actuators if a.kind not in PLANT_KINDS)
+        zone_team = joined(len(layout.zones), shared)
         return cls(
             of_gpu=of_gpu,
             size=size.astype(float),
@@ -75,6 +78,7 @@ class Groups:
             zone_team=zone_team,
             teams=int(zone_team.max(initial=-1)) + 1,
             zone_has_servers=layout.heat_by_zone(np.ones(len(layout.servers))) > 0,
+            zone_on_water=layout.zone_on_water,
         )
 
     @property

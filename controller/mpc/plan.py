@@ -8,6 +8,8 @@ import numpy as np
 from coldaisle.base.arrays import Bools, Codes, Floats
 from coldaisle.models.gpu.power import PowerCurve
 from coldaisle.models.room.physics import Room
+from coldaisle.models.room.plant import PlantCurves
+from coldaisle.models.room.ride_through import Store
 from coldaisle.models.serving.latency import Engine, Mix, Objective, Reserve
 from coldaisle.models.serving.power import ServingPower
 
@@ -55,6 +57,39 @@ class ZoneRequest:
     """At each step: what a K of colder supply is worth, as cold stored for a dearer time."""
     precool_floor_c: Any
     """A supply under this earns no more of that."""
+
+
+@dataclass(frozen=True)
+class CoilRequest:
+    """For each zone. It is used only where the zone is on the plant's water."""
+
+    rated_w: Any
+    flow: Any
+    """The share of its rated water that it takes now."""
+    offset_k: Any
+    """The span between air and water that the model needs for that, over the real one."""
+    most_flow: Any
+    """What its valves pass at their limit, for 1 kPa. It goes as the root of that."""
+
+
+@dataclass(frozen=True)
+class PlantRequest:
+    """One row, or none with no plant."""
+
+    curves: PlantCurves
+    chilled: Range
+    condenser: Range
+    pressure: Range
+    wet_bulb_c: Any
+    load_share: Any
+    chilling: Any
+    """1 if a chiller runs."""
+    lag_k: Any
+    """At each step: the water that reaches the coils, over its setpoint."""
+    cold_w_per_k: Any
+    """As for a zone, of the chilled water."""
+    served_share: Any
+    """An island's part of the plant's load. It plans as if every other did as it does."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +160,9 @@ class PlanRequest:
     room: Room
     curve: PowerCurve
     zones: ZoneRequest
+    store: Store
+    coils: CoilRequest
+    plant: PlantRequest
     groups: GroupRequest
     serving: ServingRequest
     setpoint: Range
@@ -166,6 +204,9 @@ class Plan:
     """The deviations of reserve to keep, over those that the pool's account calls for."""
     least_clock: Floats = field(default_factory=_no_rows)
     """Its clock where a slower one would keep the objective but cost more, else 0."""
+    plant: Floats = field(default_factory=_no_rows)
+    """A row for each of `PLANT_KINDS`, if there is a plant."""
+    plant_reason: tuple[str, ...] = ()
 
     @classmethod
     def failed(cls, time_s: float, status: str, solve_ms: float = 0.0) -> Self:

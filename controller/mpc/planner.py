@@ -1,7 +1,8 @@
 """Answers a request with a plan and its reasons. `problem.py` says what is minimised.
 
 Parts of a hall that share no setpoint and no server are islands, and are planned apart. Only a
-power budget can join them. It is divided among them first, by what each will need.
+power budget or the plant room can join them. A budget is divided among them first, by what each
+will need. Each plans the plant as if all did as it does, and the safest of their choices is taken.
 """
 
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from coldaisle.base.arrays import Bools, Floats, Ints, group_max, spread
+from coldaisle.config.actuators import PLANT_KINDS
 from coldaisle.config.layout import Layout
 from coldaisle.controller.mpc.groups import Groups, joined
 from coldaisle.controller.mpc.plan import STARTS_S, STEPS_S, Plan, PlanRequest
@@ -27,15 +29,15 @@ _HURRY_K = 0.5
 # A dual below this is the interior-point method's residue, not a limit that binds.
 _BINDING_PRICE = 2e-3
 _PRECOOLED_K, _AT_BOUND_K = 0.5, 0.05
-_INLET, _LEAST_POWER = 0, 4
+_INLET, _LEAST_POWER = 0, 5
 # Work that is already at its least draw still takes a little of a shortage, so none divides by 0.
 _LEAST_GIVE = 0.01
 # What the rows of each of the problem's results stand for.
 _OUTPUTS = {"setpoint": "teams", "fan": "zones", "inlet": "zones"}
 _OUTPUTS |= dict.fromkeys(("clock", "power", "serving", "warm", "caution"), "groups")
 _OUTPUTS |= dict.fromkeys(("batch", "unserved", "strained"), "groups")
-_PRICES = dict.fromkeys(("inlet_aim", "inlet_limit", "dew_point"), "zones")
-_PRICES |= {"gpu_heat": "groups", "budget": "portions"}
+_PRICES = dict.fromkeys(("inlet_aim", "inlet_limit", "dew_point", "ride_through"), "zones")
+_PRICES |= {"valve": "coils", "gpu_heat": "groups", "budget": "portions"}
 # Ctrl-C as a solve's thread starts leaves it running, and two threads in CasADi corrupt its memory.
 _SOLVING = threading.Lock()
 
@@ -87,6 +89,8 @@ class Planner:
             warm=values["warm"] + unknown,
             caution=values["caution"] + unknown,
             least_clock=values["clock"] * (values["strained"] < -_EASY),
+            plant=values["plant"],
+            plant_reason=_plant_reasons(request, values["plant"], price["valve"]),
             solve_ms=(time.perf_counter() - started_s) * 1e3,
         )
 
@@ -94,18 +98,20 @@ class Planner:
         """The outputs and the limits' prices, put together for the whole hall."""
         groups, division, rows_of = self._groups, self._division, _OUTPUTS | _PRICES
         counts = {"zones": len(groups.zone_team), "teams": groups.teams, "groups": groups.count}
-        counts["portions"] = division.portions
+        counts |= {"portions": division.portions, "coils": counts["zones"]}
         values = {name: np.zeros((counts[of], len(STEPS_S))) for name, of in rows_of.items()}
         portion_w = division.portion_w(request)
+        water = []
         for number, island in enumerate(division.islands):
-            part = island.part(request, portion_w)
+            part = island.part(request, portion_w, groups.zone_on_water)
             with _SOLVING:
                 if island.shape not in self._problems:
                     self._problems[island.shape] = Problem(island.shape, part)
                 found = self._problems[island.shape].solve(number, part)
             for name, of in rows_of.items():
                 values[name][getattr(island, of)] = found[name]
-        return values
+            water += [found["plant"]] * bool(len(island.coils))
+        return values | {"plant": _safest(water)}
 
     def _unhurried(self, request: PlanRequest, price: dict[str, Floats]) -> Bools:
         zones, team = request.zones, self._groups.zone_team
@@ -121,7 +127,8 @@ class Planner:
         budget = spread(price["budget"], self._division.group_portions, 0).sum(axis=0)
         budget = np.fmax(group_max(budget, groups.zone, len(inlet_c)), 0)
         inlet, least = price["inlet_aim"] + price["inlet_limit"], 0 * budget + _BINDING_PRICE
-        dearest = np.argmax((inlet, price["gpu_heat"], budget, price["dew_point"], least), axis=0)
+        limits = inlet, price["gpu_heat"], budget, price["dew_point"], price["ride_through"]
+        dearest = np.argmax((*limits, least), axis=0)
         trying = (zones.trial_side != 0) & (np.abs(setpoint_c[:, -1] - zones.trial_c) < 0.25)
         storing = setpoint_c[:, -1] - setpoint_c[:, 0] > _PRECOOLED_K
         storing &= zones.cold_w_per_k[:, 0] > 0
@@ -146,13 +153,37 @@ class Planner:
                 return "as warm as its setpoint may go"
             return (
                 f"as warm as the {hottest} limit allows: the hottest will {reached}",
-                f"the hottest GPUs need this {medium} to stay under their throttle point",
+                f"the hottest GPUs need this {medium} to stay under their throttle point"
+                + ", even if the flow stops" * bool(liquid and request.store.wanted_s[zone]),
                 "colder servers draw less, which leaves more of the power budget for GPUs",
                 "the supply must stay above the dew point",
+                f"keeping the stored cold to ride through {request.store.wanted_s[zone]:g} s",
                 "least total power for servers and cooling together",
             )[dearest[zone]]
 
         return tuple(map(reason, range(len(inlet_c))))
+
+
+def _safest(choices: list[Floats]) -> Floats:
+    """Of the islands' settings for the plant, step by step."""
+    if not choices:
+        return np.empty((0, len(STEPS_S)))
+    cooler = np.array([[kind.safe_direction] for kind in PLANT_KINDS])
+    safest: Floats = cooler * (cooler * np.array(choices)).max(axis=0)
+    return safest
+
+
+def _plant_reasons(request: PlanRequest, settings: Floats, valve_price: Floats) -> tuple[str, ...]:
+    if not len(settings):
+        return ()
+    least = "least total power for the plant, the fans and the servers together"
+    chilled = pressure = least
+    if valve_price.max() > _BINDING_PRICE:
+        chilled = "as warm as keeps the most open valve in control"
+        pressure = "as low as keeps the most open valve in control"
+    if request.plant.cold_w_per_k[0, 0] > 0 and settings[0, 0] < settings[0, -1] - _AT_BOUND_K:
+        chilled = "cooling the loop ahead of a dearer time"
+    return chilled, "least power for the towers and the chillers together", pressure
 
 
 @dataclass(frozen=True)
@@ -164,8 +195,10 @@ class Island:
     teams: Ints
     groups: Ints
     portions: Ints
+    coils: Ints
+    """Its zones that are on the plant's water."""
 
-    def part(self, request: PlanRequest, portion_w: Floats) -> PlanRequest:
+    def part(self, request: PlanRequest, portion_w: Floats, on_water: Bools) -> PlanRequest:
         """Its rows of a request. An array that holds for every step has one column."""
 
         def table(whole: Any, rows: Ints) -> Any:
@@ -173,8 +206,14 @@ class Island:
                 return (whole if whole.ndim == 2 else whole[:, None])[rows]
             return type(whole)(*(table(each, rows) for each in vars(whole).values()))
 
+        heat_w = (request.zones.peak_heat_w + 1) * on_water
+        plant = table(request.plant, np.arange(min(len(self.coils), 1)))
+        share = plant.served_share * heat_w[self.coils].sum() / max(heat_w.sum(), 1)
         return replace(
             request,
+            store=table(request.store, self.zones),
+            coils=table(request.coils, self.zones),
+            plant=replace(plant, served_share=share),
             room=table(request.room, self.zones),
             curve=table(request.curve, self.groups),
             zones=table(request.zones, self.zones),
@@ -211,13 +250,15 @@ class Division:
             teams, zone_team = np.unique(groups.zone_team[zones], return_inverse=True)
             shape = IslandShape(
                 tuple(zone_team.tolist()),
+                tuple(groups.zone_on_water[zones].tolist()),
                 tuple(groups.size[members].tolist()),
                 _within(zones, groups.air_zone[members]),
                 _within(zones, groups.loop[members]),
                 tuple(groups.liquid_share[members].tolist()),
                 tuple(_within(portions, row) for row in self.group_portions[:, members].T),
             )
-            self.islands.append(Island(shape, zones, teams, members, portions))
+            coils = zones[groups.zone_on_water[zones]]
+            self.islands.append(Island(shape, zones, teams, members, portions, coils))
 
     def portion_w(self, request: PlanRequest) -> Floats:
         """Spare power goes by need. A shortage goes by what slower clocks could give up."""

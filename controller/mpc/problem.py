@@ -3,11 +3,12 @@
     minimise    mean of (GPUs + rest of the servers + cooling) × the tariff
                 + a price on late requests + what each move wastes
                 - the worth of cold that is stored for a dearer time
-    over        at each step: each team's setpoint and each zone's fan or pump; for each group, the
-                shares that serve and stand warm, and their clock, batch and reserve
+    over        at each step: each team's setpoint and each zone's fan or pump; the plant's chilled
+                water, condenser water and pressure; for each group, the shares that serve and stand
+                warm, and their clock, batch and reserve
     subject to  the room's dynamics, the levers' bounds, and these, all soft: inlet aim and limit,
-                dew point, airflow, GPU temperature, power budgets; carrying the load, the latency
-                objectives, and readiness for a rise in load
+                ride-through, dew point, airflow, valves, towers, GPU temperature, power budgets;
+                carrying the load, the latency objectives, and readiness for a rise in load
 
 `formulate` writes one step in CasADi's symbols, and `solver.py` chains the steps for IPOPT.
 Costs are in percent of the island's rated heat, so that the weights fit any size of hall.
@@ -24,17 +25,21 @@ from coldaisle.base.arrays import Floats
 from coldaisle.base.symbols import soft_max
 from coldaisle.controller.mpc.plan import STEPS_S, TAIL_DEVIATIONS, PlanRequest, Range
 from coldaisle.models.room.physics import AIR_SPARE
+from coldaisle.models.room.plant import FLOW_RANGE, RATED_RISE_K
 from coldaisle.models.serving.latency import Pacing
 
 # The order matters more than the values. A tenth of the clock saves about 6% of power and a kelvin
 # about 0.7%, so latency outbids energy and the inlet aim, and the hard limits outbid latency.
 _AIR_SHORTAGE_PER_PERCENT = 0.5
-_WARMTH_PER_K = 3.0
+_WARMTH_PER_K, _VALVE_PER_FLOW = 3.0, 25.0
 _READY_PER_SHARE, _LATENCY_PER_SHARE = 200.0, 2000.0
 _DEW_POINT_PER_K, _BUDGET_PER_PERCENT, _INLET_LIMIT_PER_K = 100.0, 500.0, 1000.0
 # Above the energy that is in doubt, and below every limit.
 _TRIAL_PER_K = 1.0
 _MOVE_PER_K, _MOVE_PER_FLOW = 0.03, 0.3
+# Cooling the loop down is extra load, which the chillers carry at their worst.
+_FALL_PER_K = 0.02
+_PLANT_MOVE_PER_K, _MOVE_PER_KPA, _TOWER_PER_K = 0.003, 0.0003, 0.1
 # No instance is rested to save less than this share of its full power: a rush may come unforeseen.
 _READY_WORTH = 0.02
 # A conversation comes back for its cached prompt within about this long. Chosen on halls 0-3.
@@ -46,6 +51,7 @@ class IslandShape:
     """How an island's parts are joined, by their numbers within it. -1 is none."""
 
     zone_team: tuple[int, ...]
+    on_water: tuple[bool, ...]
     size: tuple[float, ...]
     """For each group, as are the rest."""
     air_zone: tuple[int, ...]
@@ -89,7 +95,9 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
     zone_count, in_liquid = len(shape.zone_team), np.array(shape.liquid_share) > 0
     in_air, in_loop = (_members(zone_count, zip(of)) for of in (shape.air_zone, shape.loop))
     cooled_by = _members(zone_count, zip(np.where(in_liquid, shape.loop, shape.air_zone)))
-    load, serving = given.serving.load, given.serving
+    load, serving, plant = given.serving.load, given.serving, given.plant
+    served = np.flatnonzero(shape.on_water).tolist()
+    on_water, plant_levers = ca.DM(np.array(shape.on_water, float)), _plant_levers(given)
     percent_per_w = 100 / (ca.sum1(room.capacity_w) if zone_count else ca.sum1(load.full_w))
     # Each limit is priced by the share of the island that it covers.
     zone_share = room.capacity_w * percent_per_w / 100
@@ -98,9 +106,12 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
     # What is chosen: its value now, and its bounds. The dynamics tie the supply to the rest.
     unbounded, known, caution_now = ca.DM.inf(zone_count), load.known, serving.reserve.caution
     log_now, log_most = ca.log(load.batch), ca.log(serving.engine.most_batch)
+    log_flow_now = ca.log(given.coils.flow)
     spans = (
         (given.setpoint.now, given.setpoint.low, given.setpoint.high),
         (given.fan.now, given.fan.low, given.fan.high),
+        *((lever.now, lever.low, lever.high) for lever in plant_levers),
+        (log_flow_now, *(ca.if_else(on_water, np.log(end), log_flow_now) for end in FLOW_RANGE)),
         (serving.share.now, serving.share.low, serving.share.high),
         (load.clock, given.curve.knee_clock, ca.DM.ones(len(shape.size))),
         (0 * known, 0 * known, known),
@@ -109,8 +120,9 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
         (zones.supply_c, -unbounded, unbounded),
     )
     chosen, before = ([ca.SX.sym("x", now.shape[0]) for now, _, _ in spans] for _ in range(2))
-    team_setpoint, fan, in_service, clock, warm, log_batch, caution, supply = chosen
-    setpoint_before, fan_before, in_service_before, *_, supply_before = before
+    team_setpoint, fan, *water, in_service, clock, warm, log_batch, caution, supply = chosen
+    setpoint_before, fan_before, *water_before, in_service_before = before[:7]
+    supply_before = before[-1]
     setpoint = team_setpoint[list(shape.zone_team), :]
 
     # How the engines answer. Fewer of them evict prompts sooner, and one that is rested sends its
@@ -153,16 +165,28 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
     hot_k_per_w = asked.hot_k_per_w + asked.hot_share * (in_loop.T @ plate_k_per_w)
     hot_c = cooled_by.T @ inlet + hot_k_per_w * power_w
 
-    # What it costs.
-    total_w = ca.sum1(heat_w + room.cooling_power_w(heat_w, supply, zones.outside_c, fan))
+    coil_k, chilled = room.coil_drop_k(heat_w, fan), ca.sum1(water[0])
+    ridden_c = given.store.inlet_c(room, supply, coil_k, chilled, given.store.wanted_s)
+
+    # What it costs. On the plant's water, warmer air saves only what it lets that water gain.
+    plant_w, past = _plant_room(given, served, water, (heat_w, supply, fan))
+    own_w = (1 - on_water) * room.compressor_w(heat_w, supply, zones.outside_c)
+    total_w = ca.sum1(heat_w + room.fan_w * fan**3 + own_w) + plant_w
     total_w = total_w if zone_count else ca.sum1(power_w)
     cost = given.energy_weight * total_w * percent_per_w
     precooled_c = soft_max(supply, zones.precool_floor_c, 0.2)
     cost += ca.dot(zones.cold_w_per_k, precooled_c) * percent_per_w
+    cost += ca.dot(plant.cold_w_per_k, plant.served_share * water[0]) * percent_per_w
     astray_k = soft_max(setpoint - zones.trial_c, zones.trial_c - setpoint, 0.1)
     cost += _TRIAL_PER_K * ca.dot(zone_share, astray_k * zones.trial_side**2)
     moves = _MOVE_PER_K * _moved(given.setpoint, team_setpoint - setpoint_before, 0.1)
     moves += _MOVE_PER_FLOW * _moved(given.fan, fan - fan_before, 0.01)
+    prices = (_PLANT_MOVE_PER_K, 0.1), (_PLANT_MOVE_PER_K, 0.1), (_MOVE_PER_KPA, 1.0)
+    for lever, after, was, (price, rounding) in zip(
+        plant_levers, water, water_before, prices, strict=False
+    ):
+        moves += price * _moved(lever, after - was, rounding)
+    moves += _FALL_PER_K * ca.sum1(soft_max(water_before[0] - water[0], 0, 0.1))
     # A move costs the same however long its step is.
     cost += moves * STEPS_S.sum() / step_s
     # The account sets one price on a late request, so most reserve is given up where it is dearest.
@@ -182,6 +206,13 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
     limits = {
         "airflow": (100 * (AIR_SPARE * drawn_flow - fan), _AIR_SHORTAGE_PER_PERCENT * zone_share),
         "inlet_aim": (inlet - zones.inlet_aim_c, _WARMTH_PER_K * zone_share),
+        "ride_through": (
+            (ridden_c - given.store.limit_c) * (given.store.wanted_s > 0) - 1e-3,
+            _WARMTH_PER_K * zone_share,
+        ),
+        "coil": (past["coil"], 2 * _WARMTH_PER_K * zone_share[served * 2, :]),
+        "valve": (past["valve"], _VALVE_PER_FLOW * zone_share[served, :]),
+        "tower": (past["tower"], _TOWER_PER_K * ca.DM.ones(past["tower"].shape)),
         "gpu_heat": (hot_c - asked.hot_headroom_k, _WARMTH_PER_K * group_share),
         "started": (load.started_share - in_service - warm, ready),
         "ready": (load.ready_share - in_service, ready),
@@ -207,6 +238,7 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
         outputs={
             "setpoint": team_setpoint,
             "fan": fan,
+            "plant": ca.vertcat(*water[:3]),
             "clock": clock,
             "inlet": inlet,
             "power": power_w,
@@ -218,6 +250,36 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
             "strained": known * (ca.fmax(ca.fmax(strains[0], strains[1]), strains[2]) - 1),
         },
     )
+
+
+def _plant_levers(given: PlanRequest) -> tuple[Range, Range, Range]:
+    return given.plant.chilled, given.plant.condenser, given.plant.pressure
+
+
+def _plant_room(
+    given: PlanRequest, served: list[int], water: list[Any], air: tuple[Any, Any, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The island's part of its draw, and how far it is past each of its limits."""
+    if not served:
+        return 0, dict.fromkeys(("coil", "valve", "tower"), ca.SX(0, 1))
+    plant, coils, curves = given.plant, given.coils, given.plant.curves
+    (chilled, condenser, pressure, log_flow), (heat_w, supply, fan) = water, air
+    coil_w, flow = plant.load_share * heat_w + 1, ca.exp(log_flow)
+    air_k = given.room.coil_drop_k(coil_w, fan)
+    # Each valve opens as far as holds its supply air, and no further.
+    span_k = curves.coil_span_k(coil_w / coils.rated_w, fan, flow, air_k) - coils.offset_k
+    astray_k = (span_k - (supply + air_k - chilled - plant.lag_k))[served, :]
+    load_w, water_w_per_k = (
+        ca.sum1(each[served, :]) / plant.served_share
+        for each in (coil_w, flow * coils.rated_w / RATED_RISE_K)
+    )
+    duty = curves.planned(load_w, water_w_per_k, water[:3], plant.wet_bulb_c, plant.chilling)
+    return plant.served_share * curves.power_w(duty), {
+        "coil": ca.vertcat(astray_k, -astray_k),
+        "valve": (log_flow - ca.log(coils.most_flow * ca.sqrt(pressure)))[served, :],
+        # A setpoint that the towers cannot reach only runs their fans flat out.
+        "tower": curves.coldest_condenser_c(load_w, plant.wet_bulb_c) - condenser,
+    }
 
 
 def figures(request: PlanRequest) -> Floats:

@@ -7,6 +7,7 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Floats, fill, spread
 from coldaisle.config.layout import Layout
+from coldaisle.controller.cooling.moves import Levers
 from coldaisle.controller.cooling.trial import Trial
 from coldaisle.controller.mpc.groups import Groups
 from coldaisle.controller.mpc.plan import (
@@ -15,14 +16,17 @@ from coldaisle.controller.mpc.plan import (
     GroupRequest,
     LoadRequest,
     PlanRequest,
-    Range,
     ZoneRequest,
 )
+from coldaisle.controller.mpc.plant_request import coil_request, plant_request
 from coldaisle.controller.mpc.serving_request import ServingDemand, serving_request
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.cost import Tariff
 from coldaisle.models.room.air import ZoneAir, running_room, supply_floor_c
 from coldaisle.models.room.physics import RATED_OUTSIDE_C, Room
+from coldaisle.models.room.plant import WATER_J_PER_L_K
+from coldaisle.models.room.ride_through import StoredCold
+from coldaisle.models.room.water import Water
 from coldaisle.models.snapshot import Snapshot
 
 # Under the aim, for sensor rounding and the swing between two plans. More on return air.
@@ -34,6 +38,8 @@ _FAR_K = 200.0
 # A setpoint rises only at the envelope's rate and within its write budget. From any deeper, the way
 # back would cost more at the dear price than the cold had saved.
 _DEEPEST_PRECOOL_K = 2.0
+# Water is cooled ahead over about this long, so that no further chiller is staged on for it.
+_WATER_TAU_S = 900.0
 _SAMPLES_S = STARTS_S + STEPS_S * np.linspace(0.05, 0.95, 10)[:, None]
 
 
@@ -65,8 +71,9 @@ class Situation:
     draw: RecentDraw
     needed_clock: Floats
     """For each GPU: the slowest that its work allows, unless `demand` describes that work."""
-    setpoint: Range
-    fan: Range
+    stored: StoredCold
+    water: Water
+    levers: Levers
     budget_w: Floats
     trial: Trial
     inlet_margin_k: Floats
@@ -86,15 +93,21 @@ def plan_request(layout: Layout, groups: Groups, now: Situation) -> PlanRequest:
     growth = room.server_growth(zones.supply_c + zones.rise_k / 2)
     growth = spread(growth, groups.air_zone, 1.0) * spread(growth, groups.loop, 1.0)
     serving = serving_request(layout, groups, now.demand, now.draw.mean_w, growth)
+    running = running_room(now.beliefs.room, now.air.running_share)
+    plant = now.beliefs.plant, now.water
+    store = now.stored.store(running, now.air, now.on_return, plant, now.draw.at_top_clock_w)
     return PlanRequest(
         time_s=now.snapshot.time_s,
         room=room,
         curve=now.beliefs.curve.take(groups.first_gpu),
         zones=zones,
+        store=replace(store, limit_c=np.maximum(store.limit_c, zones.inlet_limit_c)),
+        coils=coil_request(layout, *plant, running, now.air),
+        plant=plant_request(*plant, now.levers.plant, _cold_water_w_per_k(layout, now, weight)),
         groups=_group_request(layout, groups, now, zones, growth, serving.load),
         serving=serving,
-        setpoint=now.setpoint,
-        fan=now.fan,
+        setpoint=now.levers.setpoint,
+        fan=now.levers.fan,
         budget_w=now.budget_w,
         energy_weight=weight[None],
     )
@@ -114,7 +127,7 @@ def _zone_request(
     layout: Layout, groups: Groups, now: Situation, room: Room, weight: Floats
 ) -> ZoneRequest:
     team, aim_c, trip_c = groups.zone_team, layout.zone_aim_c, layout.zone_trip_c
-    setpoint_c = now.setpoint.now[team]
+    setpoint_c = now.levers.setpoint.now[team]
     snapshot, air, on_return = now.snapshot, now.air, now.on_return.astype(float)
 
     coil_k = on_return * room.coil_drop_k(air.heat_w, air.fan)
@@ -128,15 +141,19 @@ def _zone_request(
     outside_c = fill(air.outside_c, RATED_OUTSIDE_C)
     inlet_aim_c = aim_c - _INLET_SPARE_K - _RETURN_SPARE_K * on_return - now.inlet_margin_k
     warmest_c = np.minimum(
-        inlet_aim_c - air.rise_k, now.setpoint.high[team, -1] + offset_k - coil_k
+        inlet_aim_c - air.rise_k, now.levers.setpoint.high[team, -1] + offset_k - coil_k
     )
+    stored_j_per_k = room.heat_capacity_j_per_k * room.compressor_w(1, supply_c, outside_c)
+    # The plant's cold is stored in its water.
+    stored_j_per_k *= ~layout.zone_on_water
     return ZoneRequest(
         supply_c=supply_c,
         offset_k=offset_k,
         rise_k=air.rise_k,
         outside_c=outside_c,
         rest_w=rest_w,
-        peak_heat_w=air.peak_heat_w,
+        # The units that are not held must be able to supply the air by themselves.
+        peak_heat_w=air.peak_heat_w / air.dependable_share,
         low_heat_w=air.low_heat_w,
         on_return=on_return,
         inlet_aim_c=inlet_aim_c,
@@ -144,7 +161,7 @@ def _zone_request(
         supply_floor_c=fill(supply_floor_c(layout, snapshot), -_FAR_K),
         trial_c=fill(now.trial.setpoint_c, 0.0),
         trial_side=now.trial.side,
-        cold_w_per_k=cold_w_per_k(weight, room, air, room.compressor_w(1, supply_c, outside_c)),
+        cold_w_per_k=cold_w_per_k(weight, air.fan / room.return_tau_s, stored_j_per_k),
         precool_floor_c=warmest_c - _DEEPEST_PRECOOL_K,
     )
 
@@ -160,8 +177,13 @@ def _group_request(
     thermal, gpu_w = now.thermal, now.draw.mean_w
     inlet_c = fill(now.air.inlet_c, zones.supply_c + zones.rise_k)
     headroom_k = thermal.steady_headroom_k(gpu_w)
+    k_per_w = thermal.steady_k_per_w(gpu_w)
+    # A plate must be cold enough to outlast a stopped pump, but no colder than is safe.
+    safe_k = spread(inlet_c - now.stored.safe_c, layout.gpu_zone)
+    stall_k = np.fmin(now.stored.stall_k(gpu_w, k_per_w), np.fmax(headroom_k + safe_k, 0))
+    headroom_k = headroom_k - np.maximum(stall_k - layout.site.control.thermal_margin_k, 0)
     hot = groups.nearly_lowest(headroom_k, _HOT_SHARE)
-    k_per_w = thermal.steady_k_per_w(gpu_w)[hot]
+    k_per_w = k_per_w[hot]
     at_zero_k = headroom_k[hot] + k_per_w * gpu_w[hot] + spread(inlet_c, groups.zone, 0.0)
     own_share = gpu_w[hot] / np.maximum(groups.total(gpu_w), 1)
     known = load.known > 0
@@ -196,20 +218,28 @@ def energy_weight(tariff: Tariff | None, time_s: float) -> Floats:
     return weight
 
 
-def cold_w_per_k(weight: Floats, room: Room, air: ZoneAir, per_w: Floats) -> Floats:
-    """For each zone and step: the worth of a colder supply. `per_w` is the compressor's draw.
+def _cold_water_w_per_k(layout: Layout, now: Situation, weight: Floats) -> Floats:
+    plant, curves = layout.site.plant, now.beliefs.plant
+    mass_j_per_k = plant.stored_water_m3 * 1e3 * WATER_J_PER_L_K if plant else 0.0
+    # While no chiller runs, cold is next to free.
+    spared_j_per_k = mass_j_per_k / curves.cop * ~(now.water.chillers < 0.5)
+    return cold_w_per_k(weight, np.full(len(curves.cop), 1 / _WATER_TAU_S), spared_j_per_k)
 
-    The room's mass follows its supply, T' = a T + (1 - a) T_supply with a = exp(-Δt v / τ). Each K
-    by which it is colder when the weight rises spares C / COP at the dearer weight. A fall in the
+
+def cold_w_per_k(weight: Floats, per_s: Floats, spared_j_per_k: Floats) -> Floats:
+    """For each store of cold and each step: the worth of a colder supply.
+
+    Its mass follows its supply, T' = a T + (1 - a) T_supply with a = exp(-Δt `per_s`). Each K by
+    which it is colder when the weight rises spares C / COP at the dearer weight. A fall in the
     weight counts for nothing, so that no tariff is ever a reason to run warmer.
     """
     if (weight == weight[0]).all():
-        return np.zeros((len(per_w), len(STEPS_S)))
+        return np.zeros((len(per_s), len(STEPS_S)))
     rise = -np.diff(np.maximum.accumulate(weight[::-1])[::-1] - weight, append=0)
-    kept = np.exp(-np.outer(air.fan / room.return_tau_s, STEPS_S))
+    kept = np.exp(-np.outer(per_s, STEPS_S))
     worth, later = np.zeros_like(kept), np.zeros(len(kept))
     for k in reversed(range(len(STEPS_S))):
         worth[:, k] = (later + rise[k]) * (1 - kept[:, k]) / STEPS_S[k]
         later = (later + rise[k]) * kept[:, k]
-    worth_w_per_k: Floats = np.maximum(worth, 0) * (room.heat_capacity_j_per_k * per_w)[:, None]
+    worth_w_per_k: Floats = np.maximum(worth, 0) * spared_j_per_k[:, None]
     return worth_w_per_k

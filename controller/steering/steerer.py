@@ -99,11 +99,12 @@ class Steerer:
         wanted: Floats,
         given_up: Floats,
         may_rest: bool,
+        on_hold: Bools,
     ) -> Lineup:
         """`wanted` in service, and the share of its saving `given_up`, are for each pool."""
         layout, state = self._layout, self.state
         ours = layout.instance_route_enabled & (readings.holder <= Holder.OURS.value)
-        ours &= ~np.isnan(readings.weight)
+        ours &= ~np.isnan(readings.weight) & ~on_hold
         present = fill(readings.variant, 0.0).astype(np.int64)
         # A switch that has not begun is dropped if its drain cannot be seen, or its cause is gone.
         moot = ~(readings.switching > 0) & (

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from coldaisle.config.point_base import FLOW_UNITS, BasePoint
+from coldaisle.config.point_base import FLOW_UNITS, PRESSURE_UNITS, BasePoint
 from coldaisle.drivers.building.wire import Reading
 
-_UNITS = {"°C": ("C", "F", "K"), "W": ("W", "kW"), "L/min": FLOW_UNITS}
+_UNITS = {"°C": ("C", "F", "K"), "W": ("W", "kW"), "L/min": FLOW_UNITS, "kPa": PRESSURE_UNITS}
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class ExpectedRange:
     low: float
     high: float
     symbol: str
-    """"°C", "W", "%", "L/min", or nothing for a flag or a count."""
+    """Such as "°C" or "W", or nothing for a flag or a count."""
 
     def fits(self, value: float) -> bool:
         # A float with its words swapped is often 1e-41: not zero, and not a measurement.

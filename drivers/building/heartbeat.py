@@ -25,20 +25,21 @@ class Beat:
         self,
         source: FieldSource,
         record: PointRecord,
-        name: str,
+        owner: str,
+        zones: tuple[int, ...],
         heartbeat: Heartbeat,
         holds_unit: Callable[[], bool],
     ) -> None:
         site, point = source.layout.site, heartbeat.point
         self.device = field_device(site, point)
         self.place = self.device.place_of(point)
-        self.zones = (source.layout.zones.index(site.units[name].zone),)
+        self.zones = zones
         self.feed_until_s = -math.inf
         """When the approval to feed it expires."""
         self.withdrawn = False
         self._source = source
         self._record = record
-        self._key = f"units.{name}.heartbeat.point"
+        self._key = f"{owner}.heartbeat.point"
         self._heartbeat = heartbeat
         self._point = point
         self._holds_unit = holds_unit

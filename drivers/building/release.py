@@ -12,7 +12,7 @@ import structlog
 from coldaisle.config.bacnet import BacnetClient, BacnetDevice
 from coldaisle.config.points import FieldDevice
 from coldaisle.config.site import Site
-from coldaisle.config.wiring import actuators_of
+from coldaisle.config.wiring import actuators_of, equipment_of
 from coldaisle.drivers.base import Clock
 from coldaisle.drivers.building.attempts import retry_after_s
 from coldaisle.drivers.building.buses import Buses, field_device
@@ -202,8 +202,8 @@ async def release_field(site: Site | None, stored: Record, everything: bool = Fa
 
 def _slots_of(site: Site) -> Iterator[Holding]:
     points = {actuator.key: actuator.point for actuator in actuators_of(site) if actuator.enabled}
-    beats = ((name, unit.heartbeat) for name, unit in site.units.items())
-    points |= {f"units.{name}.heartbeat.point": beat.point for name, beat in beats if beat}
+    beats = ((key, unit.heartbeat) for key, unit in equipment_of(site).items())
+    points |= {f"{key}.heartbeat.point": beat.point for key, beat in beats if beat}
     for key, point in points.items():
         if (device := field_device(site, point)).our_priority is not None:
             yield Holding(

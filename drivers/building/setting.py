@@ -41,7 +41,7 @@ def raw_for(setting: float, actuator: Actuator, point: FieldPoint) -> float:
 def raw_needs(needs: SettingNeeds, i: int, layout: Layout, point: FieldPoint) -> tuple[Need, ...]:
     """Those of one actuator, each rounded to the side that meets it."""
     unit = layout.actuators[i].kind.measure.symbol
-    has_watchdog = layout.site.units[layout.units[layout.actuators[i].unit]].heartbeat is not None
+    has_watchdog = layout.equipment[layout.actuators[i].owner].heartbeat is not None
     until = ", but only until its watchdog goes unfed" * has_watchdog
     rising, found = point.to_raw(1) > point.to_raw(0), []
     for value, need, is_least in (

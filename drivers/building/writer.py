@@ -78,8 +78,15 @@ class FieldWriter:
         for control in self._controls:
             of_unit[source.layout.actuators[control.channel.index].unit].append(control)
         self._beats = {
-            u: Beat(source, record, name, beat, partial(_holds_any, of_unit[u]))
-            for u, (name, unit) in enumerate(site.units.items())
+            u: Beat(
+                source,
+                record,
+                key,
+                source.layout.zones_of(u),
+                beat,
+                partial(_holds_any, of_unit[u]),
+            )
+            for u, (key, unit) in enumerate(source.layout.equipment.items())
             if (beat := unit.heartbeat)
         }
         record.keep_feedings({beat.place for beat in self._beats.values()})

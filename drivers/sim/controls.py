@@ -6,9 +6,11 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Floats, missing
 from coldaisle.base.errors import InputError
-from coldaisle.config.actuators import FAN, MOVERS, PUMP, SETPOINT
+from coldaisle.config.actuators import CHILLED, CONDENSER, FAN, MOVERS, PRESSURE, PUMP, SETPOINT
 from coldaisle.config.layout import Layout
+from coldaisle.drivers.sim.compiled import Row
 from coldaisle.drivers.sim.machinery import Machinery
+from coldaisle.drivers.sim.plant_room import SETPOINT_RANGES
 from coldaisle.drivers.sim.router import FOUND_WEIGHT
 from coldaisle.safety.approved import Approved
 
@@ -17,8 +19,13 @@ _DIALS = {
     SETPOINT: ("setpoint_c", 5.0, 60.0),
     FAN: ("fan_pct", 0.0, 100.0),
     PUMP: ("fan_pct", 0.0, 100.0),
+} | {
+    kind: (column, *accepted)
+    for kind, (column, accepted) in zip(
+        (CHILLED, CONDENSER, PRESSURE), SETPOINT_RANGES.items(), strict=True
+    )
 }
-"""For each kind that is simulated: its column of the units' table, and what a unit accepts."""
+"""For each kind that is simulated: its column of its owner's table, and what that accepts."""
 _MISSED_BEATS = 6
 _MAX_WEIGHT = 256
 
@@ -27,17 +34,16 @@ class CoolingPanel:
     """Setpoints and speeds, indexed as `Layout.actuators`, and the units' watchdogs."""
 
     def __init__(self, layout: Layout, machinery: Machinery) -> None:
-        self._units = machinery.room.units
+        self._units, self._plant = machinery.room.units, machinery.room.plant_room.plant
         self._actuators = actuators = layout.actuators
         self._unit = np.array([actuator.unit for actuator in actuators], np.int64)
         self._step = np.array([actuator.step for actuator in actuators])
         site, units = layout.site, layout.site.units.values()
         leaders = [u.setpoint_from or name for name, u in site.units.items()]
         self._leader = np.array([layout.units.index(name) for name in leaders], np.int64)
-        self._patience_s = np.array(
-            [u.heartbeat.period_s * _MISSED_BEATS if u.heartbeat else np.inf for u in units]
-        )
-        self._fed_s = np.zeros(len(units))
+        beats = [owner.heartbeat for owner in layout.equipment.values()]
+        self._patience_s = np.array([b.period_s * _MISSED_BEATS if b else np.inf for b in beats])
+        self._fed_s = np.zeros(len(beats))
         for row, unit in zip(self._units, units, strict=True):
             zone = site.zones[unit.zone]
             supply_c = min(
@@ -47,7 +53,7 @@ class CoolingPanel:
             row["fan_pct"] = MOVERS[unit.medium].safe.of(zone)
         if unknown := [actuator.key for actuator in actuators if actuator.kind not in _DIALS]:
             raise InputError(f"{unknown[0]}: the simulated hall has no model of it")
-        self.found = np.array([self._units[_DIALS[a.kind][0]][a.unit] for a in actuators])
+        self.found = np.array([self._row(a.unit)[_DIALS[a.kind][0]] for a in actuators])
         self.value = self.found.copy()
         self.held = np.zeros(len(actuators), bool)
         self.setpoint_writes = 0
@@ -95,6 +101,9 @@ class CoolingPanel:
         while self._writes and self._writes[0][0] <= now_s - 86_400:
             self.writes_last_day[self._writes.popleft()[1]] -= 1
 
+    def _row(self, owner: int) -> Row:
+        return self._units[owner] if owner < len(self._units) else self._plant[0]
+
     def _is_setpoint(self, index: int) -> bool:
         return self._actuators[index].kind is SETPOINT
 
@@ -107,7 +116,7 @@ class CoolingPanel:
         column, low, high = _DIALS[self._actuators[index].kind]
         if value != self.found[index]:
             value = round(min(max(value, low), high) / self._step[index]) * self._step[index]
-        self.value[index] = self._units[column][self._unit[index]] = value
+        self.value[index] = self._row(self._unit[index])[column] = value
         self._units["setpoint_c"] = self._units["setpoint_c"][self._leader]
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Floats
 from coldaisle.config.layout import Layout
-from coldaisle.drivers.sim.sensors import METERS, THERMOMETERS, in_roles
+from coldaisle.config.wiring import THERMOMETERS
+from coldaisle.drivers.sim.sensors import METERS, in_roles
 from coldaisle.models.snapshot import GpuReadings, SensorReadings, Snapshot
 
 _LAG_S = 40.0

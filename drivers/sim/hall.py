@@ -174,8 +174,12 @@ class Hall:
         return self._faults.corrupt(snapshot) if self._faults else snapshot
 
     def read_plant_room(self) -> PlantRoomReadings | None:
-        """The points that no site file can name yet."""
+        """For a baseline, which needs no site file to name them."""
         return self._instruments.read_plant_room() if self.machinery.room.plant_room else None
+
+    def permit(self, sensor: int, permitted: bool) -> None:
+        """What the BMS shows on one `enable` point."""
+        self._instruments.fixed[sensor] = permitted
 
     def announced_limits(self) -> list[AnnouncedLimit]:
         """Those that are known by now, and have not ended."""
@@ -323,8 +327,9 @@ class Hall:
 
     def _build(self) -> tuple[Machinery, CoolingPanel]:
         plan = self._scenario
+        has_plant = plan.plant_room or self.layout.site.plant is not None
         machinery = Machinery(
-            self.layout, self.load, self._seed, plan.error, self._variation, plan.plant_room
+            self.layout, self.load, self._seed, plan.error, self._variation, has_plant
         )
         machinery.fixed_outside_c, machinery.day_min = plan.outside_c, self._day_min
         topmost = np.flatnonzero(self.layout.budget_parent < 0)

@@ -23,7 +23,7 @@ from coldaisle.drivers.sim.faces.live import LiveHall
 from coldaisle.drivers.sim.faces.modbus import serve_modbus
 from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import Ports, reference_site
-from coldaisle.drivers.sim.scenarios import scenario_named
+from coldaisle.drivers.sim.scenarios import Scenario, scenario_named
 
 _MAX_GPUS, _MAX_SPEED = 20_480, 1000
 _HEADER = "# Written by `coldaisle plant`, which replaces this file each time it starts.\n"
@@ -49,14 +49,14 @@ async def serve_plant(folder: Path, gpus: int, scenario: str, seed: int, speed: 
 
 @contextlib.asynccontextmanager
 async def running_plant(
-    folder: Path, gpus: int, scenario: str, seed: int, speed: float = 1.0, *, calm: bool = False
+    folder: Path, gpus: int, scenario: str | Scenario, seed: int, speed: float = 1.0
 ) -> AsyncIterator[Hall]:
-    """Served, and with its site file written. If `calm`, the scenario shapes only the site."""
+    """Served, and with its site file written. A `Scenario` itself shapes only the site."""
     if gpus > _MAX_GPUS:
         raise InputError(f"--gpus: one process serves at most {_MAX_GPUS:,}")
-    layout = Layout(reference_site(gpus, scenario))
+    layout = Layout(reference_site(gpus, scenario, Ports()))
     _make_room(folder)
-    events = "day" if calm else scenario
+    events = scenario if isinstance(scenario, str) else "day"
     live = LiveHall(Hall(layout, events, seed, min(scenario_named(events).hours, _LONGEST_HOURS)))
     state = _StateFile(folder / "state.json", live)
     try:

@@ -26,11 +26,11 @@ SETPOINT_RANGES = {
     "pressure_setpoint_kpa": (30.0, DESIGN_KPA),
 }
 """What the plant's own controller accepts."""
-_FOUND_CONDENSER_C = 16.0
+FOUND_CONDENSER_C = 16.0
 """Cold enough that the economiser runs whenever it can."""
 
 _WATER_J_PER_L_K = 4186.0
-_DESIGN_LOAD = 0.75
+DESIGN_LOAD = 0.75
 """The servers' nameplate and the fans, as a share of the air handlers' capacity."""
 _WATER_RISE_K = 8.0
 _COIL_NTU, _COIL_AIR_SIDE = 1.3, 0.7
@@ -68,7 +68,7 @@ class PlantRoom:
     def __init__(self, units: Table, wanted: bool, hall: Variation) -> None:
         units["on_water"] = wanted * (1 - units["liquid"])
         coils_w = float(units["rated_w"] @ units["on_water"])
-        design_w, count = _DESIGN_LOAD * coils_w, int(coils_w > 0)
+        design_w, count = DESIGN_LOAD * coils_w, int(coils_w > 0)
         j_per_k_for_l_per_kw = _WATER_J_PER_L_K * design_w / 1e3
         design_k = _enthalpy(_DESIGN_WET_BULB_C + hall.tower_approach_k)
         self.plant = table(
@@ -82,7 +82,7 @@ class PlantRoom:
             effectiveness=hall.economiser_effectiveness,
             tower_w=_TOWER_LOAD * design_w / (design_k - _enthalpy(_DESIGN_WET_BULB_C)),
             chilled_setpoint_c=DESIGN_CHILLED_C,
-            condenser_setpoint_c=_FOUND_CONDENSER_C,
+            condenser_setpoint_c=FOUND_CONDENSER_C,
             pressure_setpoint_kpa=DESIGN_KPA,
             supply_c=DESIGN_CHILLED_C,
             return_c=DESIGN_CHILLED_C + _WATER_RISE_K,

@@ -8,7 +8,9 @@ from typing import Any
 from coldaisle.base.errors import InputError
 from coldaisle.config.names import MAX_SERVERS, expand_names
 from coldaisle.config.site import Site
-from coldaisle.drivers.sim.scenarios import Scenario, scenario_named
+from coldaisle.drivers.sim.chillers import DESIGN_CHILLED_C, DESIGN_CONDENSER_C, DUTY_CHILLERS
+from coldaisle.drivers.sim.plant_room import DESIGN_KPA, DESIGN_LOAD, FOUND_CONDENSER_C
+from coldaisle.drivers.sim.scenarios import FEED_RATING, Scenario, scenario_named
 from coldaisle.drivers.sim.tenants import GPU_TYPES, INSTANCES, POOLS, ROUTER, SERVERS
 
 _ROW_SERVERS, _SERVER_KW, _UNIT_KW_PER_SERVER = 16, 8.0, 90 / 16
@@ -37,6 +39,9 @@ _LIQUID_SHARE = 0.8
 _CDU_KW_PER_SERVER = 135 / 16
 _L_MIN_PER_KW = 1.5
 _TRIP_FLOW = 0.3
+_VOLTS, _POWER_FACTOR = 230, 0.98
+_LEAST_WATER_L_PER_KW = 8.0
+"""No drawn hall has less, so the site file gives no hall's own figure away."""
 _CONNECTOR = "SecondaryCoolantConnectors/1"
 Table = dict[str, Any]
 
@@ -68,10 +73,13 @@ class _PointNumbers:
             return self.modbus("input", scale=0.1, sentinels=[-32768])
         return self.bacnet("analog-input")
 
-    def meter(self, on_modbus: bool) -> Table:
+    def gauge(self, on_modbus: bool, unit: str) -> Table:
         if on_modbus:
-            return self.modbus("input", "float32", unit="kW")
-        return self.bacnet("analog-input", unit="kW")
+            return self.modbus("input", "float32", unit=unit)
+        return self.bacnet("analog-input", unit=unit)
+
+    def meter(self, on_modbus: bool) -> Table:
+        return self.gauge(on_modbus, "kW")
 
     def flag(self, on_modbus: bool) -> Table:
         return self.modbus("discrete") if on_modbus else self.bacnet("binary-input")
@@ -88,12 +96,16 @@ class _PointNumbers:
         return first
 
 
-def reference_site(gpus: int = 256, scenario: str = "day", ports: Ports | None = None) -> Site:
+def reference_site(
+    gpus: int = 256, scenario: str | Scenario = "day", ports: Ports | None = None
+) -> Site:
     """Rows of up to 16 servers, each with its own zone, power budget and air handlers.
 
     `gpus` is the size that the budgets are made for, before a scenario crowds the rows.
+    A hall that is served on `ports` also has `enable` points, for a person to switch.
     """
-    plan, ports, points = scenario_named(scenario), ports or Ports(), _PointNumbers()
+    plan = scenario_named(scenario) if isinstance(scenario, str) else scenario
+    is_served, ports, points = ports is not None, ports or Ports(), _PointNumbers()
     least = 8 * round(1 / min(share for _, share in plan.tenants))
     most = 8 * int(MAX_SERVERS / plan.crowding)
     if gpus % 8 or not least <= gpus <= most:
@@ -138,9 +150,7 @@ def reference_site(gpus: int = 256, scenario: str = "day", ports: Ports | None =
             )
             placed += number
     building: Table = {"outside": points.thermometer(False)}
-    if plan.plant_room:
-        building["cooling_power"] = [points.meter(True)]
-    site = {
+    site: Table = {
         "name": "reference-hall",
         "control": {"period_s": 2.0 if plan.sudden else 5.0},
         "devices": {
@@ -157,7 +167,66 @@ def reference_site(gpus: int = 256, scenario: str = "day", ports: Ports | None =
         "pools": {name: POOLS[name] for name, _ in plan.tenants if name in POOLS},
         "servers": servers,
     }
-    return Site.model_validate(_on_coolant(site, points, ports.http) if plan.liquid else site)
+    if plan.liquid:
+        _put_on_coolant(site, points, ports.http)
+    if plan.plant_room:
+        _add_plant_room(site, points)
+    if plan.feeds:
+        _add_feeds(site, points)
+    for table in (*zones.values(), site.get("plant")) if is_served else ():
+        if table:
+            table["enable"] = points.modbus("coil")
+    return Site.model_validate(site)
+
+
+def _add_plant_room(site: Table, points: _PointNumbers) -> None:
+    for index, unit in enumerate(site["units"].values()):
+        unit["valve"] = points.gauge(index % 2 == 0, "%")
+    capacity_kw = DESIGN_LOAD * sum(unit["capacity_kw"] for unit in site["units"].values())
+    site["building"]["on_backup"] = [points.flag(True)]
+    site["plant"] = {
+        "capacity_kw": capacity_kw,
+        "stored_water_m3": round(capacity_kw * _LEAST_WATER_L_PER_KW / 1e3, 3),
+        "chilled_setpoint": points.command(False),
+        "chilled_step_k": 0.25,
+        "chilled_min_c": DESIGN_CHILLED_C,
+        "chilled_max_c": 22,
+        "safe_chilled_c": DESIGN_CHILLED_C,
+        "unattended_chilled_max_c": 12,
+        "condenser_setpoint": points.command(True, scale=0.1),
+        "condenser_step_k": 0.2,
+        "condenser_min_c": 8,
+        "condenser_max_c": DESIGN_CONDENSER_C,
+        "safe_condenser_c": FOUND_CONDENSER_C,
+        "unattended_condenser_max_c": DESIGN_CONDENSER_C,
+        "pressure_setpoint": points.command(False) | {"unit": "kPa"},
+        "pressure_min_kpa": 30,
+        "pressure_max_kpa": DESIGN_KPA,
+        "safe_pressure_kpa": DESIGN_KPA,
+        "unattended_pressure_min_kpa": 120,
+        "heartbeat": points.heartbeat(False),
+        **{key: points.thermometer(False) for key in ("supply_water", "return_water", "wet_bulb")},
+        "condenser_water": points.thermometer(True),
+        "pressure": points.gauge(False, "kPa"),
+        "chillers_running": [points.flag(False) for _ in range(DUTY_CHILLERS + 1)],
+        "economising": points.flag(True),
+        **{f"{part}_power": [points.meter(True)] for part in ("chiller", "tower", "pump")},
+    }
+
+
+def _add_feeds(site: Table, points: _PointNumbers) -> None:
+    site["feeds"] = {}
+    for name, row in site["budgets"].items():
+        row["feeds"] = [f"{name}-a", f"{name}-b"]
+        amps = math.floor(FEED_RATING * row["limit_kw"] * 1e4 / (3 * _VOLTS * _POWER_FACTOR)) / 10
+        for feed in row["feeds"]:
+            site["feeds"][feed] = {
+                "limit_a": amps,
+                "volts": _VOLTS,
+                "power_factor": _POWER_FACTOR,
+                "live": points.flag(True),
+                "currents": [points.gauge(True, "A") for _ in range(3)],
+            }
 
 
 def _under_one_meter(rows: Table, points: _PointNumbers) -> Table:
@@ -220,7 +289,7 @@ def _unit(plan: Scenario, points: _PointNumbers, index: int) -> Table:
     return unit | ({"setpoint_from": "ahu-1"} if index else {"setpoint": points.command(on_modbus)})
 
 
-def _on_coolant(site: Table, points: _PointNumbers, http_port: int) -> Table:
+def _put_on_coolant(site: Table, points: _PointNumbers, http_port: int) -> None:
     """Makes each row a 120 kW rack on a CDU of its own.
 
     The CDUs speak Redfish, Modbus and BACnet in turn. The air handlers shrink to their share.
@@ -270,7 +339,6 @@ def _on_coolant(site: Table, points: _PointNumbers, http_port: int) -> Table:
             "rated_flow_l_min": rated_l_min,
             **wiring,
         }
-    return site
 
 
 def _field_cdu(points: _PointNumbers, on_modbus: bool) -> Table:

@@ -80,6 +80,8 @@ class Scenario:
     """The aim and the trip, where the envelope allows more than class A1."""
     return_air: bool = False
     liquid: bool = False
+    feeds: bool = False
+    """Each row hangs on an A and a B feed."""
     crowding: float = 1.0
     """The ratio of servers to those that the budgets were made for."""
     tenants: tuple[tuple[str, float], ...] = (("chat", 1.0),)
@@ -239,7 +241,9 @@ SCENARIOS = {
     "bursts": Scenario(workload=BURSTS),
     "small-model": Scenario(tenants=(("small", 1.0),)),
     "chilled-water": Scenario(hours=24.0, disturbances=(_transfer_power,), plant_room=True),
-    "lost-feed": Scenario(hours=2.0, disturbances=(_lose_feed,), cuts=_one_feed_left, sudden=True),
+    "lost-feed": Scenario(
+        hours=2.0, disturbances=(_lose_feed,), cuts=_one_feed_left, sudden=True, feeds=True
+    ),
     "grid-event": Scenario(
         hours=_GRID_RUN_H,
         cuts=_grid_event,

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from coldaisle.base.arrays import Bools, Codes, Floats, Ints, group_sum, missing
+from coldaisle.config.feeds import Outage
 from coldaisle.config.layout import Layout
-from coldaisle.config.wiring import Role
+from coldaisle.config.wiring import THERMOMETERS, Metered, Role
 from coldaisle.drivers.sim.controls import CoolingPanel, GpuPanel, RouterPanel
 from coldaisle.drivers.sim.machinery import Machinery
 from coldaisle.drivers.sim.router import FOUND_WEIGHT
@@ -25,12 +26,13 @@ from coldaisle.models.snapshot import (
     SteeringReadings,
 )
 
-THERMOMETERS = (Role.INLET, Role.DEW_POINT, Role.SUPPLY, Role.RETURN, Role.OUTSIDE)
-METERS = (Role.UNIT_POWER, Role.BUDGET_POWER, Role.COOLING_POWER, Role.FLOW)
-_ALWAYS_YES = (Role.ENABLE, Role.ONLINE, Role.HEARTBEAT_ARMED)
+METERS: tuple[Role, ...] = (Role.UNIT_POWER, Role.BUDGET_POWER, Role.COOLING_POWER, Role.FLOW)
+METERS += (Role.WATER_FLOW, Role.WATER_PRESSURE, Role.FEED_CURRENT)
+_ALWAYS_YES = (Role.ENABLE, Role.ONLINE, Role.HEARTBEAT_ARMED, Role.PLANT_ENABLE, Role.FEED_MODULE)
 _GPU_NOISE_K, _GPU_POWER_NOISE = 0.3, 0.01
 _AIR_NOISE_K, _METER_NOISE, _PROBE_TAU_S = 0.1, 0.005, 10.0
 _VALVE_NOISE = 0.005
+_POWER_FACTOR = 0.99
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,13 @@ class Instruments:
             [f"GPU-{i:08x}-51a0-4000-8000-000000000000" for i in range(layout.gpu_count)], "U48"
         )
         self._thermometer, self._meter = in_roles(layout, THERMOMETERS), in_roles(layout, METERS)
-        self._resolution = np.where(self._thermometer, 0.1, 1.0)
+        self._resolution = np.where(
+            self._thermometer | in_roles(layout, (Role.FEED_CURRENT,)), 0.1, 1.0
+        )
+        self._valve = in_roles(layout, (Role.VALVE,))
         returns, units = layout.sensors_with(Role.RETURN)
         self._resolution[returns[machinery.room.units["on_return"][units] > 0]] = 1.0
-        self._fixed = in_roles(layout, _ALWAYS_YES).astype(float)
+        self.fixed = in_roles(layout, _ALWAYS_YES).astype(float)
         self._inlet_server = _inlet_servers(layout, machinery.servers["recirculation_k"])
         self._probes, self._probed_s = self._true_points(), 0.0
         engines = machinery.fleet.engines
@@ -132,23 +137,32 @@ class Instruments:
         remaining = self._thermometer * math.exp((self._probed_s - time_s) / _PROBE_TAU_S)
         self._probes, self._probed_s = true + (self._probes - true) * remaining, time_s
         spread = self._thermometer * _AIR_NOISE_K + self._meter * true * _METER_NOISE
+        spread += self._valve * 100 * _VALVE_NOISE
         value = self._probes + spread * self._rng.standard_normal(len(true))
         value = np.rint(value / self._resolution) * self._resolution
+        value[self._valve] = np.clip(value[self._valve], 0, 100)
         return SensorReadings(value, np.zeros(len(true)), _good(len(true)))
 
     def _true_points(self) -> Floats:
         room, layout = self._machinery.room, self._layout
-        units, value = room.units, self._fixed.copy()
+        units, value = room.units, self.fixed.copy()
         value[layout.sensors_with(Role.DEW_POINT)[0]] = room.site["dew_point_c"]
-        central = layout.sensors_with(Role.COOLING_POWER)[0]
+        central, covers = layout.sensors_with(Role.COOLING_POWER)
         if len(central):
-            value[central] = units["chiller_w"].sum() / len(central)
+            value[central] = self._central_w(covers)
+        if layout.site.plant and room.plant_room:
+            self._show_plant(value)
+        if layout.site.feeds:
+            self._show_feeds(value)
+        value[layout.sensors_with(Role.ON_BACKUP)[0]] = room.plant_room.plant["on_generator"].any()
         for role, by_owner in (
             (Role.SUPPLY, units["supply_c"]),
             (Role.RETURN, room.zones["return_c"][layout.unit_zone]),
             (Role.UNIT_POWER, units["fan_w"] + (0 if len(central) else units["chiller_w"])),
             (Role.FLOW, units["flow_l_min"]),
             (Role.RUNNING, units["running"]),
+            (Role.UNIT_ALARM, (units["capacity_w"] == 0) | (units["seized"] > 0)),
+            (Role.VALVE, 100 * units["valve_open"]),
             (Role.BUDGET_POWER, room.budgets["power_w"]),
             (Role.BUDGET_LIMIT, room.budgets["signalled_w"]),
             (Role.OUTSIDE, room.site["outside_c"]),
@@ -162,6 +176,50 @@ class Instruments:
         air_c = np.concatenate((self._machinery.servers["inlet_c"], room.zones["supply_c"]))
         value[layout.sensors_with(Role.INLET)[0]] = air_c[self._inlet_server]
         return value
+
+    def _central_w(self, covers: Ints) -> Floats:
+        """The building's meters share whatever the plant's own do not show."""
+        room, count = self._machinery.room, np.bincount(covers, minlength=len(Metered))
+        parts = (room.plant_room.plant[n].sum() for n in ("compressor_w", "tower_fan_w", "pump_w"))
+        total_w = np.array([0.0, *parts]) * (count > 0)
+        total_w[Metered.BUILDING] = room.units["chiller_w"].sum() - total_w.sum()
+        return np.asarray(total_w[covers] / count[covers])
+
+    def _show_plant(self, value: Floats) -> None:
+        layout, plant_room = self._layout, self._machinery.room.plant_room
+        for role, column in (
+            (Role.SUPPLY_WATER, "supply_c"),
+            (Role.RETURN_WATER, "return_c"),
+            (Role.WATER_FLOW, "flow_l_min"),
+            (Role.WATER_PRESSURE, "pressure_kpa"),
+            (Role.CONDENSER_WATER, "condenser_c"),
+            (Role.WET_BULB, "wet_bulb_c"),
+            (Role.ECONOMISING, "economising"),
+        ):
+            value[layout.sensors_with(role)[0]] = plant_room.plant[column][0]
+        for role, column in (
+            (Role.CHILLER_RUNNING, "running"),
+            (Role.CHILLER_ALARM, "out_of_service"),
+        ):
+            flags = layout.sensors_with(role)[0][: len(plant_room.chillers)]
+            value[flags] = plant_room.chillers[column][: len(flags)]
+
+    def _show_feeds(self, value: Floats) -> None:
+        """A budget's first two feeds are its A and B. One with a backup is the utility."""
+        layout, room, feeds = self._layout, self._machinery.room, self._layout.site.feeds
+        dead = np.flatnonzero(room.site["feed_share"][0] == 0).tolist()
+        pairs = (b.feeds for b in layout.site.budgets.values() if len(b.feeds) > 1)
+        names = {pair[side] for pair in pairs for side in dead}
+        on_generator = room.plant_room.plant["on_generator"].any()
+        lost = np.array(
+            [n in names or (f.backup_kw > 0 and on_generator) for n, f in feeds.items()]
+        )
+        index, feed = layout.sensors_with(Role.FEED_LIVE)
+        value[index] = ~lost[feed]
+        load_w = layout.feeds.load_w(Outage(lost, 0.0 * lost), room.budgets["power_w"][:-1])
+        w_per_a = np.array([(f.volts or 1) * f.phases * _POWER_FACTOR for f in feeds.values()])
+        index, feed = layout.sensors_with(Role.FEED_CURRENT)
+        value[index] = (load_w / w_per_a)[feed]
 
     def _serving(self) -> ServingReadings:
         engines = self._machinery.fleet.engines

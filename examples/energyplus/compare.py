@@ -17,31 +17,23 @@ import argparse
 import json
 import math
 import random
-import subprocess
-import sys
 import tomllib
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
-import pyenergyplus
-from room import STEP_S, Case, PlantError, Reading, run
+from engine import PlantError, coldaisle, weather_file
+from room import STEP_S, Case, Reading, run
 
-_WEATHER = Path(pyenergyplus.__file__).parent / "data" / "weather"
 _SETPOINT = "units.crac.setpoint"
 _END_STEPS = 12 * 3600 // STEP_S
 _INLET_MAX_C = 27.0
 
 
 def with_coldaisle(case: Case, site: Path, start_c: float) -> list[Reading]:
-    """The whole coupling: a line out and a line back at each of EnergyPlus's steps."""
-    command = [sys.executable, "-m", "coldaisle", "cosim", "--config", str(site)]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as coldaisle:
+    with coldaisle(site) as exchange:
 
         def control(now: Reading) -> float:
-            assert coldaisle.stdin and coldaisle.stdout
             sensors = {
                 "zones.main.inlets[0]": now.inlet_c,
                 "units.crac.supply_air": now.supply_c,
@@ -55,17 +47,7 @@ def with_coldaisle(case: Case, site: Path, start_c: float) -> list[Reading]:
                 "sensors": sensors,
                 "actuators": {_SETPOINT: now.setpoint_c},
             }
-            with suppress(BrokenPipeError):
-                coldaisle.stdin.write(f"{json.dumps(line)}\n".encode())
-            if not (reply := coldaisle.stdout.readline()):
-                raise PlantError("coldaisle stopped")
-            answer = json.loads(reply)
-            setpoint_c = answer["actuators"][_SETPOINT] or start_c
-            notes = [f"{setpoint_c:g} °C: {reason}" for reason in answer["reasons"].values()]
-            notes += [f"{event['kind']}: {event['message']}" for event in answer["events"]]
-            for note in notes:
-                print(f"{now.time_s / 3600:6.2f} h  {note}", file=sys.stderr)
-            return setpoint_c
+            return exchange(line)[_SETPOINT] or start_c
 
         return run(case, start_c, control)
 
@@ -106,7 +88,12 @@ def main() -> None:
     )
     option = parser.add_argument
     option("model", type=Path, help="1ZoneDataCenterCRAC_wApproachTemp, as epJSON")
-    option("--weather", default="Chicago", help="an EPW file, or a city that pyenergyplus ships")
+    option(
+        "--weather",
+        type=weather_file,
+        default="Chicago",
+        help="an EPW file, or a city that pyenergyplus ships",
+    )
     option("--month", type=int, choices=range(1, 13), default=7, help="the run starts on its 10th")
     option("--days", type=int, choices=range(1, 15), default=2, help="how long to run")
     option("--load", type=float, default=0.6, help="mean CPU load, 0-1")
@@ -123,12 +110,8 @@ def main() -> None:
     )
     option("--json", action="store_true", help="print one JSON object")
     given = parser.parse_args()
-    shipped = sorted(f for f in _WEATHER.iterdir() if given.weather.lower() in f.name.lower())
-    weather = shipped[0] if shipped else Path(given.weather)
-    if not weather.is_file():
-        parser.error(f"--weather: {given.weather!r} is neither a file nor a city in {_WEATHER}")
     load_at = load_curve(given.load, given.swing, given.jobs, given.seed)
-    case = Case(given.model, weather, date(2001, given.month, 10), given.days, load_at)
+    case = Case(given.model, given.weather, date(2001, given.month, 10), given.days, load_at)
     try:
         results = compare(case, given.start, given.spacing)
     except PlantError as error:

@@ -38,6 +38,8 @@ _STARVED_K, _MOST_DRAWN = 0.4, 1.25
 _UNMEASURED_RISE_K = 5.0
 # A CDU that delivers less than this share of its rated flow has stopped, whatever it says.
 _STOPPED_FLOW = 0.05
+# A held unit that cools its air by less has been switched off.
+_RESTING_DROP_K = 2.0
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class ZoneAir:
     fan: Floats
     """Share of full speed, on the units that run."""
     running_share: Floats
+    dependable_share: Floats
+    """Of what runs, the part that is not held for maintenance."""
     heat_w: Floats
     measured_heat_w: Floats
     """Not smoothed, and NaN rather than a stand-in."""
@@ -60,6 +64,7 @@ class ZoneAir:
     ample_flow: Floats
     """The one that covers `peak_heat_w`, with air to spare. 0 in a loop."""
     supply_c: Floats
+    return_c: Floats
     inlet_c: Floats
     """The hottest."""
     rise_k: Floats
@@ -152,20 +157,26 @@ class ZoneAirTracker:
         sensed = layout.unit_zone[layout.sensors_with(Role.SUPPLY)[1]]
         self._has_supply = np.isin(np.arange(self._zones), sensed)
         self._setpoints, self._flows = layout.reach([SETPOINT]), layout.reach(MOVERS.values())
-        blanks: list[Any] = [*(missing(self._zones) for _ in range(20)), self._has_supply]
+        blanks: list[Any] = [*(missing(self._zones) for _ in range(22)), self._has_supply]
         blanks.append(np.zeros(self._zones, bool))
         self.state = ZoneAir(np.nan, *blanks)
 
-    def update(self, snapshot: Snapshot, room: Room) -> ZoneAir:
+    def update(self, snapshot: Snapshot, room: Room, held: Bools | bool = False) -> ZoneAir:
+        """`held` are the units that are held for maintenance."""
         was = self.state
         step_s = np.inf if np.isnan(was.time_s) else snapshot.time_s - was.time_s
 
         quick, slow, peaking, fading = np.exp(
             -step_s / np.array([_SMOOTHING_TAU_S, _OFFSET_TAU_S, _PEAK_TAU_S, _FADING_TAU_S])
         )
-        running = self._by_unit(snapshot, Role.RUNNING) != 0
+        flag = self._by_unit(snapshot, Role.RUNNING)
+        running = (flag != 0) & (self._by_unit(snapshot, Role.UNIT_ALARM) != 1)
+        unit_drop_k = self._by_unit(snapshot, Role.RETURN) - self._by_unit(snapshot, Role.SUPPLY)
+        running &= ~(held & np.isnan(flag) & (unit_drop_k < _RESTING_DROP_K))
         running &= ~(self._by_unit(snapshot, Role.FLOW) < self._stopped_l_min)
         running_share = self._unit_total(self._unit_w * running) / self._unit_total(self._unit_w)
+        dependable_share = self._unit_total(self._unit_w * (running & np.logical_not(held)))
+        dependable_share /= self._unit_total(self._unit_w * running)
         running_share = np.clip(running_share, 0.05, 1)
         room = running_room(room, running_share)
         setpoint_c = self._setting(snapshot, *self._setpoints)
@@ -214,6 +225,7 @@ class ZoneAirTracker:
             setpoint_c=setpoint_c,
             fan=fan,
             running_share=running_share,
+            dependable_share=np.where(dependable_share > 0.05, dependable_share, 1),
             heat_w=heat_w,
             measured_heat_w=measured_heat_w,
             peak_heat_w=peak_heat_w,
@@ -221,6 +233,7 @@ class ZoneAirTracker:
             drawn_flow=np.maximum(room.drawn_flow(measured_heat_w), understated * drawn * starved),
             ample_flow=AIR_SPARE * room.drawn_flow(peak_heat_w),
             supply_c=smooth_supply_c,
+            return_c=smooth(was.return_c, return_c, quick) + 0 * return_c,
             inlet_c=smooth(was.inlet_c, inlet_c, quick),
             rise_k=rise_k,
             expected_c=expected_c,

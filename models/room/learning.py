@@ -79,6 +79,8 @@ class CoolingLearner:
 
     def __init__(self, layout: Layout, prior: Room) -> None:
         self._prior, self._meters = prior, ZoneMeters(layout)
+        # A plant room has curves of its own, so its zones learn only their fans here.
+        self._on_water = layout.zone_on_water
         count = len(layout.zones)
         zero = np.zeros(count)
         self.cooling = Parameters(
@@ -160,7 +162,11 @@ class CoolingLearner:
             supply_c + air.rise_k / 2,
             it_w,
             it_w - gpus_w,
-            self._meters.cooling_w(sensors, heat_w),
+            np.where(
+                self._on_water,
+                self._meters.units_w(sensors),
+                self._meters.cooling_w(sensors, heat_w),
+            ),
             heat_w,
             (return_c - supply_c) / k_per_w,
             supply_c,
@@ -222,7 +228,9 @@ class CoolingLearner:
     def _learn_cooling(self, span_s: float, mean: Floats, stored: Floats) -> Floats:
         room, scatter = self.room(), self._evidence.cooling_scatter
         compressor_w = room.compressor_w(mean[_REMOVED], mean[_SUPPLY], mean[_OUTSIDE])
+        compressor_w = np.where(self._on_water, 0, compressor_w)
         predicted_w = compressor_w + self._meters.has_units * room.fan_w * mean[_FAN_CUBED]
+        predicted_w = np.where(predicted_w > 0, predicted_w, np.nan)
         share = compressor_w / predicted_w
         warmer_k, outside_k = mean[_SUPPLY] - RATED_SUPPLY_C, mean[_OUTSIDE] - RATED_OUTSIDE_C
         gradient = np.array((-share, -share * warmer_k, share * outside_k, 1 - share)).T

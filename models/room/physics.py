@@ -10,6 +10,7 @@ import numpy as np
 
 from coldaisle.base.arrays import Floats, group_sum
 from coldaisle.base.symbols import exponential, soft_max
+from coldaisle.config.actuators import CHILLED
 from coldaisle.config.layout import Layout
 
 AIR_J_PER_M3_K = 1190.0
@@ -74,6 +75,8 @@ class Room:
         # A zone that lists no unit is cooled by something that we cannot see. Take it as ample.
         worst_w = layout.server_rest_max_w + layout.sum_by_server(layout.gpu_max_w)
         ample_w = 2 * layout.heat_by_zone(worst_w) + 1e3
+        # Warmer air spares the chillers only if their water can follow it.
+        fixed_water = not any(a.kind is CHILLED and a.enabled for a in layout.actuators)
         return cls(
             capacity_w=np.where(capacity_w > 0, capacity_w, ample_w),
             airflow_m3_s=np.where(capacity_w > 0, airflow_m3_s, ample_w * server_m3_per_j),
@@ -83,7 +86,7 @@ class Room:
             supply_tau_s=each("supply_tau_s"),
             return_tau_s=each("return_tau_s"),
             cop=each("cop"),
-            cop_gain_per_k=each("cop_gain_per_k"),
+            cop_gain_per_k=each("cop_gain_per_k") * ~(layout.zone_on_water & fixed_water),
             cop_loss_per_outside_k=each("cop_loss_per_outside_k"),
             fan_w=(each("fan_power_share") + each("pump_power_share")) * capacity_w,
             server_power_per_k=each("server_power_per_k"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from coldaisle.base.errors import RunError
+from coldaisle.base.errors import InputError, RunError
 from coldaisle.gateway.standing import Author, Standing
 
 ANA, BEN = Author("ana", "", "work on ahu-2"), Author("ben", "", "a new floor tile")
@@ -46,3 +46,24 @@ def test_holds_are_limited():
     with pytest.raises(RunError, match="100 holds"):
         for n in range(101):
             held = held.with_hold(n, Author("ana", "", str(n)))
+
+
+def test_holds_of_a_part_stand_apart_from_each_other_and_from_the_sites():
+    held = Standing().with_hold(1, BEN).with_part_hold(2, ANA, "units.a", None)
+    held = held.with_part_hold(3, BEN, "units.a", 60)
+    assert resumed(held, "ben").part_holds == held.part_holds
+    rest = held.without(held.hold_to_end("ana", None, "units.a"))
+    assert rest.holds == held.holds and "by" in rest.still_held("units.a")[0]
+    with pytest.raises(RunError, match="name the hold"):
+        rest.hold_to_end("ana", None, "units.a")
+    with pytest.raises(InputError, match=r"'units\.b' is not held"):
+        rest.hold_to_end("ana", None, "units.b")
+    with pytest.raises(InputError, match="must lie ahead"):
+        rest.with_part_hold(100, ANA, "units.b", 99)
+    assert Standing.from_entry(held.to_entry()) == held
+
+
+def test_what_version_2_stored_opens_whole():
+    hold = {"since_s": 1, "who": "ana", "why": "", "id": "a1", "everything": True, "shared": False}
+    standing = Standing.from_entry({"version": 2, "holds": [hold], "trips": ["zones.a.leak"]})
+    assert standing.gives_everything and standing.trips and not standing.part_holds

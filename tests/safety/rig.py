@@ -45,7 +45,33 @@ SITE = {
 }
 """Four servers of two GPUs, which the row carries exactly when flat out."""
 
-A1, A1_FAN, A2, A2_FAN, B1, B1_FAN = range(6)
+PLANT = {
+    "capacity_kw": 20,
+    "heartbeat": {"point": POINT, "armed": POINT},
+    **dict.fromkeys(("chilled_setpoint", "condenser_setpoint", "pressure_setpoint"), POINT),
+    **dict.fromkeys(("supply_water", "return_water", "condenser_water", "wet_bulb"), POINT),
+    **dict.fromkeys(("pressure", "enable"), POINT),
+    **dict.fromkeys(("chillers_running", "chiller_alarms"), (POINT, POINT)),
+    **{"chilled_min_c": 6, "safe_chilled_c": 10, "unattended_chilled_max_c": 12},
+    **{"chilled_max_c": 18, "condenser_min_c": 15, "safe_condenser_c": 24},
+    **{"unattended_condenser_max_c": 28, "condenser_max_c": 30, "pressure_min_kpa": 40},
+    **{"unattended_pressure_min_kpa": 120, "safe_pressure_kpa": 150, "pressure_max_kpa": 150},
+}
+PLANT_SITE = SITE | {
+    "plant": PLANT,
+    "building": {"on_backup": [POINT]},
+    "units": {
+        name: unit | {"valve": POINT, "alarm": POINT} for name, unit in SITE["units"].items()
+    },
+}
+FEED = {"limit_kw": 5, "live": POINT}
+FED_SITE = SITE | {
+    "devices": {"bms": {"protocol": "modbus-tcp", "host": "127.0.0.1"}},
+    "budgets": {"row": SITE["budgets"]["row"] | {"feeds": ["a", "b"]}},
+    "feeds": {"a": FEED, "b": FEED},
+}
+
+A1, A1_FAN, A2, A2_FAN, B1, B1_FAN, CHILLED, CONDENSER, PRESSURE = range(9)
 _CALM = {
     Role.INLET: 21,
     Role.DEW_POINT: 8,
@@ -55,6 +81,14 @@ _CALM = {
     Role.RETURN: 30,
     Role.BUDGET_POWER: 4000,
     Role.BUDGET_LIMIT: 1e6,
+    Role.SUPPLY_WATER: 10,
+    Role.RETURN_WATER: 18,
+    Role.CONDENSER_WATER: 24,
+    Role.WET_BULB: 18,
+    Role.WATER_PRESSURE: 150,
+    Role.VALVE: 60,
+    Role.FEED_CURRENT: 3,
+    **dict.fromkeys((Role.UNIT_ALARM, Role.CHILLER_ALARM, Role.ON_BACKUP), 0),
 }
 
 

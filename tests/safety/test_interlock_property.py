@@ -14,12 +14,13 @@ from coldaisle.models.commands import Orders, Proposal
 from coldaisle.models.snapshot import Holder, Snapshot
 from coldaisle.safety.approved import Seal
 from coldaisle.safety.verdict import Verdict
-from tests.safety.rig import H100, SERVERS, SITE, Rig
+from tests.safety.rig import FED_SITE, H100, PLANT_SITE, SERVERS, SITE, Rig
 
 NASTY = [np.nan, np.inf, -np.inf, 0.0, -1.0, 1.0, 1e308, -1e308, 5e-324, 345.0, 32767.0]
 SITES = {
     "hall": SITE,
     "tight": SITE | {"budgets": {"row": SITE["budgets"]["row"] | {"limit_kw": 5.6}}},
+    "plant and feeds": PLANT_SITE | {key: FED_SITE[key] for key in ("devices", "budgets", "feeds")},
     "cooling only": {key: SITE[key] for key in ("zones", "units", "budgets")},
     "one box": {"gpu_types": {"h100": H100}, "servers": [SERVERS | {"names": "box"}]},
     "empty": {},
@@ -56,6 +57,7 @@ def check_cooling(layout, screened, approved, trips):
     for i, actuator in enumerate(layout.actuators):
         value, before, zone = approved.setting[i], screened.actuators.value[i], actuator.zones[0]
         assert approved.release[i] or read(Role.ENABLE, zone) == 1
+        assert approved.release[i] or actuator.owner != "plant" or read(Role.PLANT_ENABLE, 0) == 1
         if np.isnan(value):
             continue
         assert not approved.release[i]
@@ -64,13 +66,16 @@ def check_cooling(layout, screened, approved, trips):
         riskier = -actuator.safe_direction
         if read(Role.HEARTBEAT_ARMED, actuator.unit) != 1:
             assert riskier * (value - actuator.unattended) <= 0
-        if actuator.lever == "setpoint" and not before < value <= before + actuator.step:
+        if (
+            actuator.lever in ("setpoint", "chilled_setpoint")
+            and not before < value <= before + actuator.step
+        ):
             assert not value < min(read(Role.DEW_POINT, zone)[0] + 2, before)
         tripped = any(name.startswith(f"zones.{layout.zones[zone]}.") for name in trips)
         assert screened.actuators.holder[i] != Holder.OTHER or trips
         if approved.setting_verdict[i] not in (Verdict.DEW_POINT, Verdict.BOUND):
             rise = riskier * (value - before)
-            assert not rise > (1 if actuator.lever == "setpoint" else 10) + actuator.step / 2
+            assert not rise > actuator.slew.burst + actuator.step / 2
             if tripped or np.isnan(read(Role.INLET, zone)).all():
                 assert not rise > 0
             if tripped:

@@ -12,16 +12,15 @@ from coldaisle.base.errors import InputError
 from coldaisle.base.words import moment
 from coldaisle.gateway.frame import Frame
 from coldaisle.gateway.standing import NotFoundError
-from coldaisle.gateway.web.moves import gpu_moves, setting_reason
+from coldaisle.gateway.web.facility import actuator_view
+from coldaisle.gateway.web.moves import gpu_moves
 from coldaisle.gateway.web.status import View, gpu_name
-from coldaisle.gateway.web.views import HOLDERS, gpu_view, zones_view
+from coldaisle.gateway.web.views import gpu_view, zones_view
 from coldaisle.journal.codec import MisfitError, rebuild
 from coldaisle.journal.reader import read_events, step_before
 from coldaisle.journal.replay import replay_journal
 from coldaisle.models.commands import Event, Proposal
-from coldaisle.models.snapshot import Holder
 from coldaisle.safety.approved import Approved
-from coldaisle.safety.verdict import Verdict
 
 _EVENTS_SHOWN, _EVENTS_FOR_S = 10, 1800.0
 _NEAR_S = 120.0
@@ -65,12 +64,13 @@ def explain(frame: Frame, subject: str, events: Iterable[tuple[float, Event]]) -
     elif kind == "zones":
         moved = [i for i, actuator in enumerate(layout.actuators) if index in actuator.zones]
         details = {
-            "actuators": [_actuator(frame, i) for i in moved],
+            "actuators": [actuator_view(frame, i) for i in moved],
             "gpus_by_reason": gpu_moves(frame.decision, layout.gpu_zone == index),
         }
         view = {"zone": zones_view(frame)[index] | details}
         keys = [f"zones.{layout.zones[index]}"]
         keys += [f"units.{layout.units[u]}" for u in np.flatnonzero(layout.unit_zone == index)]
+        keys += ["plant"] * bool(layout.zone_on_water[index])
     else:
         raise InputError(f"{subject} is neither a zone nor a GPU")
     within = tuple(f"{key}." for key in keys)
@@ -103,18 +103,3 @@ def explain_past(journal: Path, subject: str, at_s: float | None) -> View:
     frame = Frame.of(last.loop, decision, recorded.get("mode", "shadow"))
     events = read_events(journal, time_s - _EVENTS_FOR_S, time_s)
     return explain(frame, subject, events) | {"replayed_exactly": not last.differences}
-
-
-def _actuator(frame: Frame, i: int) -> View:
-    decision, actuator = frame.decision, frame.layout.actuators[i]
-    return {
-        "key": actuator.key,
-        "lever": actuator.lever,
-        "unit_symbol": actuator.kind.measure.symbol,
-        "value": decision.screened.actuators.value[i],
-        "holder": HOLDERS[Holder(decision.screened.actuators.holder[i])],
-        "proposed": decision.proposal.setting[i],
-        "approved": decision.approved.setting[i],
-        "reason": setting_reason(decision, i),
-        "interlock": Verdict(decision.approved.setting_verdict[i]).text,
-    }

@@ -17,6 +17,7 @@ from coldaisle.config.actuators import KINDS
 from coldaisle.config.envelope import envelope_of
 from coldaisle.gateway.frame import Frame, Mode
 from coldaisle.gateway.live_state import LiveState
+from coldaisle.gateway.web.facility import plant_view
 from coldaisle.gateway.web.history import OBJECTIVES
 from coldaisle.gateway.web.status import READINGS, slowed_counts, standing_view
 from coldaisle.models.commands import Why
@@ -41,7 +42,15 @@ def mount(app: web.Application, board: LiveState) -> None:
 
     def of_step(frame: Frame) -> bytes:
         return generate_latest(
-            _Page([*_hall(frame), *_slowing(frame), *_pools(board, frame), *_economics(board)])
+            _Page(
+                [
+                    *_hall(frame),
+                    *_facility(frame),
+                    *_slowing(frame),
+                    *_pools(board, frame),
+                    *_economics(board),
+                ]
+            )
         )
 
     async def metrics(_: web.Request) -> web.Response:
@@ -103,6 +112,7 @@ def _process(board: LiveState, release: str) -> Iterator[Metric]:
         ("stale", "1 with no recent step.", board.is_stale),
         ("trips", "Latched trips.", len(standing["trips"])),
         ("limits", "Operators' limits that stand.", len(standing["limits"])),
+        ("part_holds", "Holds on a unit, zone, budget or pool.", len(standing["part_holds"])),
         ("announced_jobs", "Jobs that are announced.", len(standing["jobs"])),
         ("not_handed_back", "What a hold could not hand back.", len(left)),
         ("journal_paused", "1 while steps go unrecorded.", board.journal_fault is not None),
@@ -180,9 +190,42 @@ def _hall(frame: Frame) -> Iterator[Metric]:
     for lever in KINDS:
         unit, scale = KINDS[lever].measure.metric
         found = [i for i, actuator in enumerate(layout.actuators) if actuator.lever == lever]
-        units = [layout.units[layout.actuators[i].unit] for i in found]
+        units = [layout.equipment_names[layout.actuators[i].unit] for i in found]
         values = screened.actuators.value[found] / scale
         yield _each(f"{lever}_{unit}", f"The {lever} in force.", "unit", units, values)
+
+
+def _facility(frame: Frame) -> Iterator[Metric]:
+    layout, feeds, ride = frame.layout, frame.interlock.feeds, frame.controller.ride_through
+    for name, meaning, values in (
+        ("cooling_lost", "1 while its cooling is lost.", frame.interlock.loss.lost),
+        (
+            "ride_through_seconds",
+            "How long it would outlast a total loss, by estimate.",
+            ride.seconds,
+        ),
+        ("ride_through_wanted_seconds", "How long it should.", layout.zone_ride_through_s),
+        ("ride_through_limit_celsius", "What its inlets would by then have reached.", ride.limit_c),
+    ):
+        yield _each(f"zone_{name}", meaning, "zone", layout.zones, values)
+    for name, meaning, values in (
+        (
+            "lost",
+            "1 while it, or a module of it, is lost.",
+            feeds.outage.lost | (feeds.outage.modules_lost > 0),
+        ),
+        ("power_watts", "Its even part of its budgets' draw.", frame.feed_w),
+        ("limit_watts", "What it may carry now.", frame.feed_limit_w),
+    ):
+        yield _each(f"feed_{name}", meaning, "feed", layout.feeds.names, values)
+    plant = plant_view(frame) or {}
+    for name, meaning, key in (
+        ("chilled_water_celsius", "As it leaves for the coils.", "chilled_c"),
+        ("most_open_valve_ratio", "Of every coil on its water.", "most_open_valve"),
+        ("chillers_running", "How many run.", "chillers_running"),
+        ("unread", "1 while it is handed back for want of a reading.", "unread"),
+    ):
+        yield _single(f"plant_{name}", meaning, plant.get(key))
 
 
 def _slowing(frame: Frame) -> Iterator[Metric]:

@@ -19,6 +19,14 @@ from coldaisle.safety.verdict import Verdict
 
 _RETREATS = Verdict.TRIP, Verdict.FAIL_SAFE, Verdict.NO_READ_BACK
 
+HOLDERS = {
+    Holder.NOBODY: "as found",
+    Holder.OURS: "set by coldaisle",
+    Holder.OTHER: "overridden",
+    Holder.UNWRITABLE: "unwritable",
+    Holder.REFUSED: "last write refused",
+}
+
 
 @dataclass(frozen=True)
 class Move:

@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 
 from coldaisle.base.errors import RunError
 from coldaisle.gateway.live_state import LiveState, NotReadyError
-from coldaisle.gateway.standing import MOST_KW, Author, Controls
+from coldaisle.gateway.standing import MOST_KW, Author, Controls, check_hold
 from coldaisle.gateway.web.guard import credential
 from coldaisle.gateway.web.replies import read_json, reply
 from coldaisle.gateway.web.status import standing_view
@@ -26,10 +26,13 @@ class Signed(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 class _Hold(Signed):
     everything: bool = False
+    key: _Name | None = None
+    until_s: float | None = None
 
 
 class _Resume(Signed):
     hold: _Name | None = None
+    key: _Name | None = None
 
 
 class _Clear(Signed):
@@ -71,8 +74,8 @@ def mount(app: web.Application, board: LiveState) -> None:
         return handle
 
     routes = {
-        "hold": order(_Hold, lambda to, it, by: to.hold(by, it.everything)),
-        "resume": order(_Resume, lambda to, it, by: to.resume(by, it.hold)),
+        "hold": order(_Hold, lambda to, it, by: _hold(to, it, by)),
+        "resume": order(_Resume, lambda to, it, by: to.resume(by, it.hold, it.key)),
         "clear": order(_Clear, lambda to, it, by: to.clear(it.trip, by)),
         "limit": order(_Limit, lambda to, it, by: to.limit(Limit(it.key, it.kw * 1e3), by)),
         "lift": order(_Lift, lambda to, it, by: to.limit(Limit(it.key, math.inf), by)),
@@ -80,6 +83,13 @@ def mount(app: web.Application, board: LiveState) -> None:
         "withdraw": order(_Withdraw, lambda to, it, by: to.withdraw(it.name, by)),
     }
     app.add_routes(web.post(f"/api/v1/{name}", handler) for name, handler in routes.items())
+
+
+def _hold(controls: Controls, order: _Hold, author: Author) -> Awaitable[list[str]]:
+    check_hold(order.key, order.until_s, order.everything)
+    if order.key:
+        return controls.hold_part(author, order.key, order.until_s)
+    return controls.hold(author, order.everything)
 
 
 def _controls(board: LiveState) -> Controls:

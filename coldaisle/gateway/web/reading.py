@@ -16,7 +16,7 @@ from coldaisle.base.errors import InputError
 from coldaisle.drivers.net.server import turn
 from coldaisle.gateway.frame import Frame
 from coldaisle.gateway.live_state import LiveState
-from coldaisle.gateway.web import views
+from coldaisle.gateway.web import facility, views
 from coldaisle.gateway.web.explain import explain, find
 from coldaisle.gateway.web.replies import encode, reply
 from coldaisle.gateway.web.status import standing_view, status_view
@@ -46,6 +46,8 @@ class _Routes:
             "map": views.map_view,
             "closest": views.closest_view,
             "zones": views.zones_view,
+            "plant": facility.plant_view,
+            "feeds": facility.feeds_view,
             "budgets": views.budgets_view,
             "pools": lambda frame: views.pools_view(frame, board.history),
             "economics": lambda _: board.meter.figures(),

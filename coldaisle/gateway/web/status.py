@@ -11,6 +11,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.gateway.frame import Frame
 from coldaisle.gateway.live_state import LiveState
 from coldaisle.gateway.standing import Standing
+from coldaisle.gateway.web.facility import failures_of
 from coldaisle.gateway.web.history import OBJECTIVES, RecentHistory
 from coldaisle.gateway.web.moves import gpu_moves, kept_now
 from coldaisle.models.slowdown import SLOWDOWN_TEXT, Slowdown
@@ -111,6 +112,10 @@ def _step_view(frame: Frame) -> View:
         "time_s": frame.time_s,
         "fail_safe": fail_safe_zones(frame),
         "unguarded": _unguarded(frame),
+        "unmet_failures": [f.key for f in failures_of(frame.layout) if f.verdict == "not_met"],
+        "least_ride_through_s": np.fmin.reduce(
+            frame.controller.ride_through.seconds, initial=np.nan
+        ),
         "readings": readings,
         "least_margin_k": np.fmin.reduce(frame.margin_k, initial=np.nan),
         "hottest_inlet_c": np.fmax.reduce(frame.inlet_c, initial=np.nan),
@@ -178,8 +183,7 @@ def _lateness(frame: Frame, history: RecentHistory) -> list[View]:
 def _unguarded(frame: Frame) -> list[str]:
     """The budgets that cannot carry their servers flat out."""
     layout = frame.layout
-    servers_w = layout.sum_by_server(layout.gpu_max_w) + layout.server_rest_max_w
-    over = layout.sum_by_budget(servers_w) + layout.budget_other_w > frame.budget_limit_w
+    over = layout.worst_draw_w(layout.gpu_max_w) > frame.budget_limit_w
     return [f"budgets.{layout.budgets[i]}" for i in np.flatnonzero(over)]
 
 
@@ -193,7 +197,8 @@ def _concerns(frame: Frame) -> list[View]:
     hot = warm & (frame.inlet_c > trips_c - _NEAR_TRIP_K)
     budgets = [f"budgets.{name}" for name in layout.budgets]
     unmetered_over = np.isnan(frame.meter_w) & (frame.budget_w > frame.budget_limit_w)
-    refused = (~frame.interlock.zones.permitted).tolist()
+    plant = frame.interlock.plant
+    refused = [*(~frame.interlock.zones.permitted).tolist(), not plant.permitted]
     found = []
 
     def add(level: str, text: str, among: Any, names: list[str] | None = None) -> None:
@@ -203,6 +208,11 @@ def _concerns(frame: Frame) -> list[View]:
             found.append(_concern(level, f"{text}: {shown}"))
 
     add("critical", "in fail-safe", frame.interlock.zones.fail_safe.tolist(), zones)
+    add("critical", "the cooling is lost", frame.interlock.loss.lost, zones)
+    feeds, outage = [f"feeds.{name}" for name in layout.feeds.names], frame.interlock.feeds.outage
+    add("critical", "a feed is lost", outage.lost, feeds)
+    add("critical", "a UPS module is lost", outage.modules_lost, feeds)
+    add("warning", "handed back, since its readings are not trusted", [plant.blind], ["plant"])
     add("critical", "throttling", thermal.throttling & trusted)
     for level, cause in (("critical", Slowdown.POWER_BRAKE), ("warning", Slowdown.HARDWARE)):
         add(level, SLOWDOWN_TEXT[cause], decision.slowdown == cause)
@@ -210,7 +220,7 @@ def _concerns(frame: Frame) -> list[View]:
     add("critical", "over the limit by estimate, with no meter read", unmetered_over, budgets)
     add("warning", "close to throttling", thermal.warning & ~thermal.throttling & trusted)
     add("warning", "the inlet is over its aim", warm & ~hot, zones)
-    add("warning", "handed back, since the BMS does not permit control", refused, zones)
+    add("warning", "handed back, since the BMS does not permit control", refused, [*zones, "plant"])
     add("warning", "cooled worse than before", thermal.degrading)
     add("warning", "held back by a power budget", frame.gpu_verdict == Verdict.BUDGET)
     pools = [f"pools.{name}" for name in layout.pools]

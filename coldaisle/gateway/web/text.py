@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from coldaisle.base.terminal import as_lines
-from coldaisle.base.words import counted, kw, kw_limit, minutes, moment, quantity
+from coldaisle.base.words import counted, first_few, kw, kw_limit, minutes, moment, quantity, span
 
 _View = dict[str, Any]
 _KEPT_SHOWN = 20
@@ -19,7 +19,9 @@ _MODES = {
 def hold_line(hold: _View) -> str:
     why = hold["why"] or "no reason given"
     which = f"hold {hold['id']}" + ", giving back everything" * hold["everything"]
-    return f"held since {moment(hold['since_s'])} by {hold['who']}: {why} ({which})"
+    part, end = f"{hold['key']}: " * bool(hold["key"]), hold["until_s"]
+    until = f" until {moment(end)}" if end else ""
+    return f"{part}held since {moment(hold['since_s'])}{until} by {hold['who']}: {why} ({which})"
 
 
 def kept_lines(kept: list[str]) -> list[str]:
@@ -37,7 +39,7 @@ def job_line(job: _View) -> str:
 
 
 def standing_lines(standing: _View) -> Iterator[str]:
-    yield from map(hold_line, standing["holds"])
+    yield from map(hold_line, [*standing["holds"], *standing["part_holds"]])
     if (hold := standing["hold"]) and hold.get("handing_back"):
         yield "still handing back"
     yield from kept_lines(standing["kept"])
@@ -88,6 +90,10 @@ def _status_lines(status: _View) -> Iterator[str]:
         f"hottest inlet {quantity(step['hottest_inlet_c'], '°C')}, "
         f"GPUs draw {kw(step['gpu_power_w'])}"
     )
+    if step["least_ride_through_s"] is not None:
+        yield f"least ride-through with no cooling: {span(round(step['least_ride_through_s']))}"
+    if unmet := step["unmet_failures"]:
+        yield f"the loss of these could not be met: {first_few(unmet, 5)}"
     ours = step["ours"]
     yield (
         f"set by coldaisle: {counted(ours['actuators'], 'cooling point')}, "
@@ -147,6 +153,13 @@ def _zone_lines(zone: _View) -> Iterator[str]:
         f"(aim {zone['inlet_max_c']:g}, trip {zone['inlet_trip_c']:g})"
     )
     yield from (f"TRIPPED: {trip}" for trip in zone["trips"])
+    if zone["cooling_lost"]:
+        yield f"COOLING LOST: {zone['cooling_lost']}"
+    if (ride := zone["ride_through"])["seconds"] is not None:
+        yield (
+            f"with no cooling it would stay under {ride['limit_c']:.1f} °C for about "
+            f"{span(round(ride['seconds']))} ({span(ride['wanted_s'])} wanted)"
+        )
     if zone["fail_safe"]:
         yield "IN FAIL-SAFE: a reading is not trusted"
     if not zone["permitted"]:

@@ -8,21 +8,16 @@ from coldaisle.config.envelope import envelope_of
 from coldaisle.controller.mpc.plan import STARTS_S, STEPS_S
 from coldaisle.gateway.frame import Frame
 from coldaisle.gateway.web.history import LATENCY_WINDOW_S, OBJECTIVES, RecentHistory
+from coldaisle.gateway.web.moves import HOLDERS
 from coldaisle.gateway.web.status import View, gpu_name
 from coldaisle.models.commands import Why
 from coldaisle.models.slowdown import Slowdown, reason_given
 from coldaisle.models.snapshot import Holder, Quality
+from coldaisle.safety.cooling_loss import SIGN_TEXT
 from coldaisle.safety.verdict import Verdict
 
 _RACK_SERVERS = 4
 _CLOSEST = 10
-HOLDERS = {
-    Holder.NOBODY: "as found",
-    Holder.OURS: "set by coldaisle",
-    Holder.OTHER: "overridden",
-    Holder.UNWRITABLE: "unwritable",
-    Holder.REFUSED: "last write refused",
-}
 
 
 def hall_view(frame: Frame) -> View:
@@ -114,6 +109,12 @@ def zones_view(frame: Frame) -> list[View]:
                 "trips": [trip for trip in trips if trip.rpartition(".")[0] == f"zones.{name}"],
                 "fail_safe": bool(state.fail_safe[z]),
                 "permitted": bool(state.permitted[z]),
+                "cooling_lost": SIGN_TEXT.get(frame.interlock.loss.sign[z]),
+                "ride_through": {
+                    "seconds": frame.controller.ride_through.seconds[z],
+                    "limit_c": frame.controller.ride_through.limit_c[z],
+                    "wanted_s": layout.zone_ride_through_s[z],
+                },
                 "plan": plan
                 and {
                     "reason": plan.zone_reason[z],

@@ -62,7 +62,8 @@ class Bridge:
     def snapshot(self, line: ReadingsLine) -> Snapshot:
         if line.time_s <= self._time_s:
             raise InputError(f"time_s: must rise, but {line.time_s!r} follows {self._time_s!r}")
-        self._time_s, self._on_hold = line.time_s, line.orders().held
+        self._time_s, orders = line.time_s, line.orders()
+        self._on_hold = orders.held or bool(orders.held_parts)
         tables = {part: getattr(line, part) for part in PARTS}
         # A setting stays where it was put, so it does not grow old.
         self._latest["actuators"].renew(line.time_s)
@@ -91,7 +92,9 @@ class Bridge:
             "actuators": dict(zip(keys, _nullable(self._held), strict=True)),
             "reasons": reasons,
             "tripped": [keys[i] for i in np.flatnonzero(approved.tripped)],
-            "heartbeats": dict(zip(layout.units, approved.heartbeat.tolist(), strict=True)),
+            "heartbeats": dict(
+                zip(layout.equipment_names, approved.heartbeat.tolist(), strict=True)
+            ),
             "gpus": self._write_gpus(decision),
             "steering": self._write_steering(decision),
             "lease_s": approved.lease_s,

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from coldaisle.base.errors import InputError
 from coldaisle.config.layout import Layout
+from coldaisle.config.parts import check_part
 from coldaisle.controller.jobs import check_job
 from coldaisle.controller.policy import Controller
 from coldaisle.journal.learned.model import Model
@@ -44,6 +45,11 @@ def _check(orders: Orders, loop: Loop, time_s: float) -> None:
     for i, limit in enumerate(orders.limits):
         if (answer := loop.interlock.explain(limit)).kind == "limit_refused":
             raise InputError(f"limits[{i}]: {limit.key!r}: {answer.message}")
+    for i, key in enumerate(orders.held_parts):
+        try:
+            check_part(loop.layout, key)
+        except InputError as error:
+            raise InputError(f"held_parts[{i}]: {error}") from None
     for i, job in enumerate(orders.announce):
         try:
             check_job(job, loop.layout, time_s)

@@ -35,7 +35,9 @@ def load_cosim_site(path: Path) -> Site:
 
 
 def _complete(table: dict[str, Any]) -> None:
-    owners = [t for kind in ("zones", "units", "budgets") for t in _tables_in(table.get(kind))]
+    kinds = "zones", "units", "budgets", "feeds"
+    owners = [t for kind in kinds for t in _tables_in(table.get(kind))]
+    owners += _tables_in([table.get("plant")])
     owners += _tables_in([table.get("building"), *(owner.get("heartbeat") for owner in owners)])
     addresses = count()
     for owner in owners:

@@ -17,6 +17,8 @@ from coldaisle.controller.mpc.request import Situation, plan_request
 from coldaisle.models.beliefs import Beliefs
 from coldaisle.models.gpu.thermal import prior_fast_k_per_w, prior_slow_k_per_w
 from coldaisle.models.room.air import ZoneAir, ZoneAirTracker
+from coldaisle.models.room.ride_through import StoredCold
+from coldaisle.models.room.water import WaterLearner
 from coldaisle.models.snapshot import Snapshot
 from coldaisle.safety.budget import PowerTree
 
@@ -77,6 +79,7 @@ class SteadyHall:
         self._layout, self._beliefs, self._outside_c = layout, beliefs, outside_c
         self._groups, self._tree = Groups.of(layout), PowerTree(layout)
         self._planner, self._moves = Planner(layout), CoolingMoves(layout, self._groups)
+        self._stored, self._water = StoredCold(layout), WaterLearner(layout).water
         self.safe = np.array([actuator.safe for actuator in layout.actuators], float)
         self._k_per_w = layout.per_gpu(lambda g: prior_fast_k_per_w(g) + prior_slow_k_per_w(g))
         self._k_per_w += _HOTTEST_OVER_TYPICAL_K / layout.gpu_max_w
@@ -139,7 +142,6 @@ class SteadyHall:
 
     def _plan(self, load: SteadyLoad, steady: Steady) -> Plan:
         layout, zones = self._layout, len(self._layout.zones)
-        setpoint, fan = self._moves.ranges(steady.snapshot, steady.air)
         share = self._beliefs.curve.share(load.clock)
         situation = Situation(
             snapshot=steady.snapshot,
@@ -149,8 +151,9 @@ class SteadyHall:
             on_return=steady.on_return,
             draw=_Draw(steady.gpu_w, steady.gpu_w / share),
             needed_clock=load.clock,
-            setpoint=setpoint,
-            fan=fan,
+            stored=self._stored,
+            water=self._water,
+            levers=self._moves.ranges(steady.snapshot, steady.air, self._water),
             budget_w=steady.budget_w,
             trial=Trial.none(zones),
             inlet_margin_k=np.zeros(zones),

@@ -19,7 +19,7 @@ from coldaisle.config.layout import Layout, Server
 from coldaisle.config.points import QueryPoint
 from coldaisle.config.section import Section
 from coldaisle.config.site import Site
-from coldaisle.config.wiring import Role
+from coldaisle.config.wiring import THERMOMETERS, Role
 from coldaisle.drivers.logs import Description, LoggedGpu, Series
 
 # From nvidia-smi on real cards: watts and MHz (lowest, highest), and the maximum operating °C.
@@ -43,7 +43,7 @@ _HOST_CHARS = 240
 """Leaves room in a server's name for a number."""
 _WARMEST_AIR_C = 55
 _FORECAST_S = 30
-_UNITS = dict.fromkeys(("inlet", "dew_point", "supply", "return", "outside"), "C")
+_UNITS = dict.fromkeys(map(str, THERMOMETERS), "C")
 _UNITS |= dict.fromkeys(("unit_power", "budget_power", "budget_limit", "cooling_power"), "W")
 _UNITS |= {name: kind.measure.symbol.removeprefix("°") for name, kind in KINDS.items()}
 _ROLES = (*Role, *KINDS)
@@ -238,6 +238,9 @@ def _cut_down(
     for name, unit in units.items():
         if unit.setpoint_from not in units:
             units[name] = unit.model_copy(update={"setpoint_from": None})
+    # A plant that is only partly logged would be planned from stand-ins.
+    of_plant = {key for key in points if key.startswith("plant.") and "heartbeat" not in key}
+    whole_plant = site.plant and of_plant <= fed.keys() and any(u.valve for u in units.values())
     servers = tuple(
         server.group.model_copy(
             update={
@@ -268,6 +271,8 @@ def _cut_down(
             "zones": zones,
             "units": units,
             "budgets": {n: only_fed(f"budgets.{n}", b) for n, b in site.budgets.items()},
+            "plant": only_fed("plant", site.plant) if site.plant and whole_plant else None,
+            "feeds": {n: only_fed(f"feeds.{n}", f) for n, f in site.feeds.items()},
             "building": only_fed("building", site.building),
             "servers": servers,
         }

@@ -219,7 +219,7 @@ def _room_series(batch: Batch) -> dict[str, Floats]:
     series = {"inlet_c": highest(sensors[:, layout.sensors_with(Role.INLET)[0]])}
     read = batch.stack("decision.screened.actuators.value")
     approved = batch.stack("decision.approved.setting")
-    media = [unit.medium for unit in layout.site.units.values()]
+    media = [unit.medium for unit in layout.equipment.values()]
     for lever, (_, kind, medium) in COOLING.items():
         mine = np.array(
             [a.kind is kind and media[a.unit] == medium for a in layout.actuators], bool

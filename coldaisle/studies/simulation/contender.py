@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from coldaisle.base.arrays import Floats, Ints
+from coldaisle.config.actuators import PLANT_KINDS
 from coldaisle.config.layout import Layout
 from coldaisle.drivers.sim.fleet import PoolTotals
 from coldaisle.drivers.sim.hall import Hall, Totals
@@ -91,10 +92,13 @@ class Dial:
 
 
 def cooling_dials(layout: Layout) -> list[Dial]:
-    """One for each set of enabled actuators that do the same job over the same range."""
+    """One for each set of enabled actuators that do the same job over the same range.
+
+    A plant room has none: it stays as found, or follows `resets`.
+    """
     kinds: dict[tuple[str, float, float, float], list[int]] = {}
     for index, actuator in enumerate(layout.actuators):
-        if actuator.enabled:
+        if actuator.enabled and actuator.kind not in PLANT_KINDS:
             kind = actuator.lever, actuator.low, actuator.high, actuator.step
             kinds.setdefault(kind, []).append(index)
     dials = []

@@ -1,21 +1,23 @@
 """`rules`: coldaisle with formulas in place of its optimiser. They look no further than now.
 
 Instances serve at the clock where a request takes least energy, and rest when some are to spare.
-Fans supply the air that is drawn. Each supply is the cheapest that keeps the inlets and the
-hottest GPUs within their limits once all has settled. Work is slowed only when a zone makes more
-heat than it can remove, and has run out of stored cold.
+Fans supply the air that is drawn. Each supply is the cheapest that keeps the inlets, the
+hottest GPUs and the ride-through within their limits once all has settled. Work is slowed only when
+a zone makes more heat than it can remove, and has run out of stored cold. A plant's water is as
+warm as the valves allow at a middling pressure, and its towers run at their cheapest for that.
 """
 
 import time
 
 import numpy as np
 
-from coldaisle.base.arrays import Floats, group_min, group_sum, spread
+from coldaisle.base.arrays import Bools, Floats, group_min, group_sum, spread
 from coldaisle.config.layout import Layout
 from coldaisle.controller.mpc.groups import Groups
-from coldaisle.controller.mpc.plan import STEPS_S, Plan, PlanRequest, ServingRequest
+from coldaisle.controller.mpc.plan import STEPS_S, Plan, PlanRequest, Range, ServingRequest
 from coldaisle.models.commands import Why
 from coldaisle.models.room.physics import AIR_SPARE
+from coldaisle.models.room.plant import RATED_RISE_K
 from coldaisle.models.serving.latency import Pacing
 from coldaisle.models.serving.search import largest_batch, slowest_clock
 
@@ -23,6 +25,8 @@ _TRIED = np.linspace(0, 1, 41)[:, None]
 _IMMINENT_S = 240.0
 _HURRY_K = 0.5
 _REST_SPARE = 1.12
+# Of the highest pressure. Chosen on halls 0-3.
+_PRESSURE_SHARE = 0.5
 
 
 class Formulas:
@@ -46,11 +50,13 @@ class Formulas:
         drawn = AIR_SPARE * room.drawn_flow(np.maximum(heat_w, zones.peak_heat_w))
         pumped = self._is_loop & (hot_c < zones.supply_c + zones.rise_k)
         fan = np.clip(np.where(pumped, 1, drawn), request.fan.low[:, 0], request.fan.high[:, 0])
+        fan = _cheapest_fan(request, heat_w, fan)
 
         coil_k = zones.on_return * room.coil_drop_k(heat_w, fan)
         lull_k = zones.on_return * room.coil_drop_k(np.maximum(heat_w - zones.low_heat_w, 0), fan)
         rise_k = zones.rise_k + room.starved_rise_k(heat_w, fan) + lull_k
         warmest_c = np.minimum(zones.inlet_aim_c, hot_c) - rise_k
+        warmest_c = np.minimum(warmest_c, _reserve_c(request, heat_w, fan))
         setpoint_c = self._setpoint_c(request, cold_w, fan, warmest_c, coil_k - zones.offset_k)
 
         # The share of each zone's heat that has to go, once its inlets near their limit.
@@ -61,6 +67,10 @@ class Formulas:
         gpu_w = gpu_w * (1 - cut)
         slower = request.curve.clock_for(request.curve.share(clock) * (1 - cut))
         clock = np.where(cut > 0, slower, clock)
+
+        plant = _plant(
+            request, groups.zone_on_water, heat_w, setpoint_c + zones.offset_k - coil_k, fan
+        )
 
         def held(values: Floats) -> Floats:
             return np.repeat(values[:, None], len(STEPS_S), axis=1)
@@ -81,6 +91,8 @@ class Formulas:
             warm=held(np.maximum(load.started_share[:, 0] - share, 0)),
             caution=held(0 * share),
             least_clock=held(0 * share),
+            plant=held(plant),
+            plant_reason=("by formula",) * len(plant),
             group_why=np.where(cut > 0, Why.COOLING, Why.UNTOUCHED).astype(np.uint8),
         )
 
@@ -103,6 +115,51 @@ class Formulas:
         groups, count = self._groups, len(self._is_loop)
         in_air_w = group_sum(group_w * (1 - groups.liquid_share), groups.air_zone, count)
         return in_air_w + group_sum(group_w * groups.liquid_share, groups.loop, count)
+
+
+def _reserve_c(request: PlanRequest, heat_w: Floats, fan: Floats) -> Floats:
+    """The warmest supply that rides through. The peak is linear in the supply."""
+    store, coil_k = request.store, request.room.coil_drop_k(heat_w, fan)
+    chilled_c = request.plant.chilled.now.sum()
+    at_0_c, at_1_c = (
+        store.inlet_c(request.room, c, coil_k, chilled_c, store.wanted_s) for c in (0, 1)
+    )
+    return np.where(store.wanted_s > 0, (store.limit_c - at_0_c) / (at_1_c - at_0_c), np.inf)
+
+
+def _cheapest_fan(request: PlanRequest, heat_w: Floats, least: Floats) -> Floats:
+    """More air stores cold as well as a colder supply does."""
+    room, zones = request.room, request.zones
+    fans = least + _TRIED * (request.fan.high[:, 0] - least)
+    supply_c = np.minimum(_reserve_c(request, heat_w, fans), zones.inlet_aim_c - zones.rise_k)
+    cost_w = room.cooling_power_w(heat_w, supply_c, zones.outside_c, fans)
+    cost_w += heat_w * np.maximum(request.setpoint.low.min(initial=np.inf) - supply_c, 0)
+    return np.asarray(fans[cost_w.argmin(axis=0), np.arange(len(least))])
+
+
+def _plant(
+    request: PlanRequest, on_water: Bools, heat_w: Floats, supply_c: Floats, fan: Floats
+) -> Floats:
+    """Its chilled water, condenser water and pressure."""
+    plant, coils, curves = request.plant, request.coils, request.plant.curves
+    if not len(plant.wet_bulb_c):
+        return np.empty(0)
+
+    def within(value: Floats | float, lever: Range) -> Floats:
+        return np.asarray(np.clip(value, lever.low[:, 0], lever.high[:, 0]))
+
+    pressure_kpa = within(_PRESSURE_SHARE * plant.pressure.high[:, -1], plant.pressure)
+    flow, coil_w = coils.most_flow * np.sqrt(pressure_kpa), plant.load_share * heat_w
+    air_k = request.room.coil_drop_k(coil_w, fan)
+    span_k = curves.coil_span_k(coil_w / coils.rated_w, fan, flow, air_k) - coils.offset_k
+    chilled_c = within((supply_c + air_k - span_k)[on_water].min(), plant.chilled)
+    low_c, high_c = plant.condenser.low[:, 0], plant.condenser.high[:, 0]
+    tried_c = low_c + _TRIED * (high_c - low_c)
+    load = coil_w @ on_water, coils.flow * coils.rated_w / RATED_RISE_K @ on_water
+    duty = curves.planned(
+        *load, [chilled_c, tried_c, pressure_kpa], plant.wet_bulb_c, plant.chilling
+    )
+    return np.concatenate((chilled_c, tried_c[curves.power_w(duty).argmin()], pressure_kpa))
 
 
 def _serving(serving: ServingRequest, least_clock: Floats) -> tuple[Floats, Floats, Floats]:

@@ -16,10 +16,10 @@ from bacpypes3.local.device import DeviceObject
 from bacpypes3.local.networkport import NetworkPortObject
 
 from coldaisle.config.bacnet import BacnetPoint
-from coldaisle.config.wiring import Role
 from coldaisle.drivers.sim.faces.live import LOOPBACK, LiveHall
 
 _DEVICE_ID = 1001
+_UNITS = {"kW": "kilowatts", "L/min": "liters-per-minute", "kPa": "kilopascals", "%": "percent"}
 _PROGRAM_SLOTS = range(8, 16)
 """Priorities 9 to 16. A watchdog clears these, and leaves an operator's."""
 
@@ -55,15 +55,14 @@ class _BacnetFace:
         layout, actuators, found = live.layout, live.layout.actuators, live.hall.cooling.found
         self._points = live.sensors(BacnetPoint)
         self._inputs = {
-            i: _input(point, layout.sensors[i].key, layout.sensors[i].role)
-            for i, point in self._points.items()
+            i: _input(point, layout.sensors[i].key) for i, point in self._points.items()
         }
         self._settings = {
             i: _command(point, actuators[i].key, found[i], actuators[i].kind.measure.bacnet_units)
             for i, point in live.actuators(BacnetPoint).items()
         }
         self._beats = {
-            unit: _command(point, f"units.{layout.units[unit]}.heartbeat", 0, "no-units")
+            unit: _command(point, f"{list(layout.equipment)[unit]}.heartbeat", 0, "no-units")
             for unit, point in live.heartbeats(BacnetPoint).items()
         }
         self.objects = [*self._inputs.values(), *self._settings.values(), *self._beats.values()]
@@ -143,12 +142,10 @@ def _identity(point: BacnetPoint, name: str) -> dict[str, Any]:
     }
 
 
-def _input(point: BacnetPoint, name: str, role: Role) -> Any:
-    if role in (Role.RUNNING, Role.HEARTBEAT_ARMED, Role.LEAK):
+def _input(point: BacnetPoint, name: str) -> Any:
+    if point.object_type == "binary-input":
         return BinaryInputObject(**_identity(point, name), presentValue="inactive")
-    units = {"kW": "kilowatts", "L/min": "liters-per-minute"}.get(
-        str(point.unit), "degrees-celsius"
-    )
+    units = _UNITS.get(str(point.unit), "degrees-celsius")
     return AnalogInputObject(**_identity(point, name), presentValue=0.0, units=units)
 
 

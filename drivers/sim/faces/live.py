@@ -67,7 +67,7 @@ class LiveHall:
         return _of_kind(kind, (actuator.point for actuator in self.layout.actuators))
 
     def heartbeats(self, kind: type[_Kind]) -> dict[int, _Kind]:
-        units = self.layout.site.units.values()
+        units = self.layout.equipment.values()
         return _of_kind(kind, (unit.heartbeat.point if unit.heartbeat else None for unit in units))
 
 

@@ -1,4 +1,4 @@
-"""The hall's Modbus TCP device. Inputs, flags and holding registers are separate tables."""
+"""The hall's Modbus TCP device. Its coils are the `enable` points, which anyone may switch."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,7 +13,7 @@ from coldaisle.config.modbus import ModbusPoint
 from coldaisle.drivers.sim.faces.live import LOOPBACK, LiveHall
 
 _READ_FLAGS, _READ_INPUTS = 2, 4
-_COIL_CODES, _WRITE_CODES = (1, 5, 15), (5, 6, 15, 16, 22, 23)
+_COIL_CODES, _WRITE_CODES = (1, 5, 15), (6, 16, 22, 23)
 
 
 @asynccontextmanager
@@ -35,19 +35,25 @@ class _ModbusFace:
         sensors = live.sensors(ModbusPoint).items()
         self._inputs = {p.place[1]: (i, p) for i, p in sensors if p.table == "input"}
         self._flags = {p.place[1]: i for i, p in sensors if p.table == "discrete"}
+        self._coils = {p.place[1]: i for i, p in sensors if p.table == "coil"}
         self._settings = {p.place[1]: (i, p) for i, p in live.actuators(ModbusPoint).items()}
         self._beats = {p.place[1]: unit for unit, p in live.heartbeats(ModbusPoint).items()}
 
     def describe(self) -> SimDevice:
-        def bits(count: int) -> list[SimData]:
-            return [SimData(0, values=[False] * count, datatype=DataType.BITS)]
+        def bits(count: int, value: bool) -> list[SimData]:
+            return [SimData(0, values=[value] * max(count, 1), datatype=DataType.BITS)]
 
         def registers(count: int) -> list[SimData]:
             return [SimData(0, values=[0] * count, datatype=DataType.REGISTERS)]
 
         holding = len(self._settings) + len(self._beats)
         inputs = sum(point.width for _, point in self._inputs.values())
-        tables = (bits(1), bits(len(self._flags)), registers(holding), registers(inputs))
+        tables = (
+            bits(len(self._coils), True),
+            bits(len(self._flags), False),
+            registers(holding),
+            registers(inputs),
+        )
         return SimDevice(1, simdata=tables, action=self._access)
 
     def count(self, sending: bool, pdu: ModbusPDU) -> ModbusPDU:
@@ -75,7 +81,11 @@ class _ModbusFace:
             for place in self._inputs.keys() & range(address - 1, address + count):
                 index, point = self._inputs[place]
                 registers[place : place + point.width] = _encode(point, shown[index])
-        elif code not in _COIL_CODES:
+        elif code in _COIL_CODES:
+            for place, on in enumerate(written or (), address):
+                if place in self._coils:
+                    self._live.hall.permit(self._coils[place], bool(on))
+        else:
             for place, word in enumerate(written or (), address):
                 self._write(place, word)
             for place in self._settings.keys() & range(address, address + count):

@@ -205,11 +205,17 @@ async def test_a_visitor_breaks_holds_resumes_and_stops_the_demo(browser, demo):
         await expect(page.locator("#doing")).to_contain_text(re.compile("fit (a|the) power budget"))
         await plant(lambda state: np.ptp(state["truth"]["supply_c"]) > 4)
         await plant(lambda state: any(key.startswith("units.") for key in state["held_keys"]))
+        await expect(page.locator("#zones")).to_contain_text("Cooling lost: the supply of every")
         await page.click("text=Restore cooling")
+        await page.click("text=Lose a feed")
+        await expect(condition).to_contain_text("A feed is lost: feeds.row-1-a")
+        await page.click("text=Restore the feed")
+        await expect(page.locator("#feeds")).to_contain_text("row-1-b")
+        await expect(page.locator("#plant")).to_contain_text("Most open valve")
 
         # As on a real gateway, whose page is not given the token.
         async with page.expect_request_finished(lambda it: it.url.endswith("/demo?")):
-            since_s = {"cooling": None, "power": 0}
+            since_s = {"cooling": None, "power": 0, "feed": None, "chillers": None}
             await page.route("**/demo?", lambda route: route.fulfill(json={"since_s": since_s}))
         await expect(page.locator("#demo")).to_contain_text(" h, row-1")
         await page.click("text=Hold: hand back")

@@ -53,12 +53,15 @@ function interlock({ trips, step, mode }) {
   ].filter(Boolean).join("; "), ".");
 }
 
-function standing({ holds, kept, trips, limits, signalled, jobs, mode }) {
+function standing({ holds, part_holds, kept, trips, limits, signalled, jobs, mode }) {
   const button = (action, subject, text) => mode !== "standby" && h("button.small", { "data-action": action, "data-subject": subject }, text);
   const kilowatts = (limit) => `${limit.key} to ${limit.watts / 1e3} kW`;
   return [
     holds.map((hold) => h("p", h("b", "Held "), `since ${clock(hold.since_s)} by `, h("bdi", hold.who), ": ", h("bdi", hold.why || "no reason given"), " ", holds.length > 1 && button("resume", hold.id, "End this hold…"))),
     holds.length > 0 && h("p", "Working on the hall too? ", button("hold", "", "Add your own hold…")),
+    part_holds.slice(0, 5).map((hold) => h("p", h("b", h("bdi", hold.key), " is held "), hold.until_s ? `until ${clock(hold.until_s)}` : `since ${clock(hold.since_s)}`,
+      " by ", h("bdi", hold.who), ": ", h("bdi", hold.why || "no reason given"), " ", button("resumePart", hold.id, "End this hold…"))),
+    part_holds.length > 5 && h("p", h("b", "Held: "), `${part_holds.length - 5} more parts`),
     kept.slice(0, 5).map((line) => h("p", h("b", "Kept: "), h("bdi", line))),
     kept.length > 5 && h("p", h("b", "Kept: "), `${kept.length - 5} more`),
     trips.slice(0, 5).map((trip) => h("p", h("b", "Trip: "), h("bdi", trip), " ", button("clear", trip, "Clear…"))),

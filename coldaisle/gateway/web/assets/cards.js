@@ -14,7 +14,7 @@ export const zones = {
   title: ([zone]) => (isLoop(zone) ? "Coolant loops" : "Zones"),
   strain: (zone) => zone.inlet_c - zone.inlet_max_c,
   level(zone) {
-    if (zone.trips.length || zone.fail_safe) return "critical";
+    if (zone.trips.length || zone.fail_safe || zone.cooling_lost) return "critical";
     if (zone.inlet_c === null) return "unknown";
     if (zone.inlet_c > Math.max(zone.inlet_max_c, zone.inlet_trip_c - NEAR_TRIP_K)) return "critical";
     return zone.inlet_c > zone.inlet_max_c || !zone.permitted ? "warning" : "ok";
@@ -27,6 +27,7 @@ export const zones = {
       zone.setpoint_c !== null && `, setpoint ${celsius(zone.setpoint_c)}`,
       zone.fan_pct !== null && `, ${isLoop(zone) ? "pumps" : "fans"} ${percent(zone.fan_pct / 100)}`),
     h("p.alarm", [
+      zone.cooling_lost && `Cooling lost: ${zone.cooling_lost}.`,
       zone.trips.length > 0 && "Tripped.", zone.fail_safe && "In fail-safe: a reading is not trusted.",
       !zone.permitted && "The BMS does not permit control.",
     ].filter(Boolean).join(" ")),
@@ -36,6 +37,8 @@ export const zones = {
       { label: "aim", style: "aim", level: zone.inlet_max_c },
       { label: "trip", style: "limit", level: zone.inlet_trip_c },
     ] }),
+    zone.ride_through.seconds !== null && h("p.note", "Ride-through: ", h("b", duration(zone.ride_through.seconds)),
+      ` to ${celsius(zone.ride_through.limit_c)} with no cooling, by estimate; ${duration(zone.ride_through.wanted_s)} wanted.`),
     zone.plan?.reason && h("p.note", status.mode === "active" ? "Plan: " : "Plan, not carried out: ", zone.plan.reason),
   ],
 };

@@ -6,9 +6,13 @@ import { duration } from "./words.js";
 
 const FAILURES = {
   cooling: ["Fail cooling", "Restore cooling", "zones.zone-1",
-    " has had no chilled water, and nobody told coldaisle. Watch its inlet, its plan, and then its GPUs' clocks."],
+    " has had no chilled water, and nobody told coldaisle. Watch its inlet, and its GPUs' caps."],
   power: ["Cut power", "Restore power", "budgets.row-1",
     " and the other rows have been limited to 85% of what they drew. Watch the caps, and what they cost in latency."],
+  feed: ["Lose a feed", "Restore the feed", "budgets.row-1",
+    " and the other rows have hung on their B feeds alone. Watch their limits, and the caps."],
+  chillers: ["Go onto the generator", "Return to the utility", "zones.zone-1",
+    " has had a building on its generator, whose chillers take six minutes to restart. Watch the plant room, and the ride-through."],
 };
 let demo;
 

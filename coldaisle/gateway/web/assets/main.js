@@ -6,6 +6,7 @@ import { budgets, isLoop, pools, section, zones } from "./cards.js";
 import { demoToken, showDemo, switchFailure } from "./demo.js";
 import { showDetail } from "./detail.js";
 import { addressOf, byId, show } from "./dom.js";
+import * as facility from "./facility.js";
 import { setHall, showMap } from "./map.js";
 import { askOrder, takeOrders } from "./orders.js";
 import * as panels from "./panels.js";
@@ -33,6 +34,7 @@ async function showHall() {
   if (layout !== wanted) setHall(await get("hall"));
   layout = wanted;
   for (const name of ["figures", "doing", "closest", "economics", "moves", "events"]) show(byId(name), panels[name](live));
+  for (const name of ["plant", "feeds"]) show(byId(name), facility[name](live));
   byId("hall").parentElement.hidden = !live.map.margin_k.length;
   showMap(live.map);
   for (const [id, kind, items] of [

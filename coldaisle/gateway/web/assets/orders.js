@@ -20,6 +20,10 @@ const TERMS = {
       : holds.length > 1 ? "The hall stays held until the other holds have ended too."
         : h("b", "coldaisle will write to the hall again. Make sure that nobody is working on it."),
   ]],
+  resumePart: ({ part_holds }, id) => ["End this hold?", "Resume", part_holds.filter((hold) => hold.id === id).flatMap((hold) => [
+    [h("bdi", hold.who), " held ", h("bdi", hold.key), ": ", h("bdi", hold.why || "no reason given")],
+    h("b", "coldaisle may write to it again. Make sure that nobody is working on it."),
+  ])],
   clear: (_, trip) => ["Clear this trip?", "Clear", [
     h("b", trip),
     "coldaisle may then raise heat and power there again. A trip whose cause is still there stays latched.",
@@ -34,7 +38,8 @@ function showProblems(problems) {
 export function askOrder(name, status, subject, demoToken) {
   const [title, verb, terms] = TERMS[name](status, subject), { why, who, token } = form.elements;
   // Named, so that a dialog left open cannot end a later hold.
-  pending = { name, fields: { resume: { hold: subject }, clear: { trip: subject } }[name] };
+  const order = name === "resumePart" ? "resume" : name;
+  pending = { name: order, fields: { resume: { hold: subject }, clear: { trip: subject } }[order] };
   show(byId("order-title"), title);
   show(byId("order-terms"), terms.filter(Boolean).map((term) => h("p", term)));
   show(confirm, verb);

@@ -21,6 +21,7 @@ export function figures(live) {
     live.map.braked.length > 0 && tile("Slowed by hardware", count(live.map.braked.length, "GPU"), `${number(step.slowed.power_brake)} by a power brake`,
       step.slowed.power_brake ? "critical" : "warning"),
     zone && tile("Inlet nearest its aim", celsius(zone.inlet_c), `${zone.name}, aim ${celsius(zone.inlet_max_c)}`, zones.level(zone)),
+    step.least_ride_through_s !== null && tile("Least ride-through", duration(step.least_ride_through_s), "with no cooling, by estimate"),
     budget && tile("Fullest power budget", percent(budgets.strain(budget)), `${budget.name}, of ${power(budget.limit_w)}`, budgets.level(budget)),
     pool && tile("Late in 5 min", pools.late(pool), `${pool.name}, ${percent(pool.violation_budget, 1)} allowed`, pools.level(pool)),
     gpus.count > 0 && tile("GPU power", power(step.gpu_power_w), `${number(gpus.trusted)} of ${count(gpus.count, "GPU")} read`),
