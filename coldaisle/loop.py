@@ -97,6 +97,7 @@ class Loop:
             allowed.cooling_w,
             allowed.fail_safe,
             allowed.most_w,
+            allowed.units_lost,
             allowed.held,
         )
         announced = self.controller.jobs.take(screened.time_s, orders)

@@ -23,7 +23,7 @@ def check_part(layout: Layout, key: str) -> None:
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldParts:
     """A zone's hold covers its units and its GPUs. A budget's or a pool's covers its GPUs."""
 
     keys: tuple[str, ...]

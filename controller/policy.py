@@ -7,7 +7,7 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Codes, Floats, fill, group_mean, missing, spread
 from coldaisle.config.layout import Layout
-from coldaisle.config.parts import Held
+from coldaisle.config.parts import HeldParts
 from coldaisle.controller.clocks.allocator import (
     WORKING_DRAW,
     Allocation,
@@ -63,7 +63,9 @@ class LimitsInForce:
     """For each GPU: a reading has been lost, so its clock is not to be lowered to save energy."""
     most_w: Floats
     """For each GPU, the highest cap that a loss of cooling allows. NaN with none."""
-    held: Held
+    units_lost: Bools
+    """For each zone: its own units have stopped cooling."""
+    held: HeldParts
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,7 @@ class Controller:
         if plan_due or self._due(time_s, last.reviewed_s, review_period_s):
             self._chores = Chores(time_s, time_s if plan_due else last.requested_s)
             span_s = min(time_s - last.reviewed_s, _MOST_SPAN_PERIODS * review_period_s)
-            events += self._review(span_s, snapshot, thermal, bounds.held)
+            events += self._review(span_s, snapshot, thermal, bounds)
 
         allowance = self._allowance(snapshot, bounds)
         served = self._serve(snapshot, thermal, allowance, bounds, span_s, bool(plan))
@@ -347,7 +349,7 @@ class Controller:
         return room, prospect
 
     def _review(
-        self, span_s: float, snapshot: Snapshot, thermal: ThermalEstimate, held: Held
+        self, span_s: float, snapshot: Snapshot, thermal: ThermalEstimate, bounds: LimitsInForce
     ) -> tuple[Event, ...]:
         layout, beliefs = self._layout, self.adapter.beliefs
         served = None
@@ -358,17 +360,20 @@ class Controller:
                 snapshot.time_s, served.pool_requests, served.pool_misses, span_s
             )
         was = self._air.state
-        air = self._air.update(snapshot, beliefs.room, held.units) if layout.zones else None
+        air = self._air.update(snapshot, beliefs.room, bounds.held.units) if layout.zones else None
         events += shortages(layout, was, self._air.state)
         events += self.adapter.review(span_s, snapshot, thermal, served, air)
         if air:
-            self._ride_through = self._ride_through_now(air, thermal)
+            self._ride_through = self._ride_through_now(air, thermal, bounds.units_lost)
         return events
 
-    def _ride_through_now(self, air: ZoneAir, thermal: ThermalEstimate) -> RideThrough:
+    def _ride_through_now(
+        self, air: ZoneAir, thermal: ThermalEstimate, units_lost: Bools
+    ) -> RideThrough:
         beliefs, water, power_w = self.adapter.beliefs, self.adapter.plant.water, self._draw.mean_w
         room, top_w = running_room(beliefs.room, air.running_share), self._draw.at_top_clock_w
         store = self._stored.store(room, air, self._air.on_return, (beliefs.plant, water), top_w)
+        store = replace(store, water_j_per_k=store.water_j_per_k * ~units_lost)
         gpus = power_w, thermal.steady_k_per_w(power_w), thermal.steady_headroom_k(power_w)
         return self._stored.ride_through(store, room, air, water, gpus)
 

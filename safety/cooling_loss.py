@@ -4,7 +4,7 @@ A loss is not a trip: nothing latches, and it ends by itself once the cooling is
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
@@ -112,6 +112,9 @@ class CoolingLoss:
         backup_s = float(np.fmin(state.backup_s, now_s if backup == 1 else math.nan))
         backup_s = math.nan if backup == 0 else backup_s
 
+        # A supply on its way back down is still high, which must not pass for a new jump.
+        relieved = coldest_c < state.peak_c - _RELIEF_K
+        state = replace(state, usual_c=np.where(relieved, coldest_c, state.usual_c))
         seen = self._signs(state, points, coldest_c, water_c, now_s - backup_s)
         shown_s = np.where(seen, now_s, state.shown_s)
         # Air that passes an idle coil comes back as it went.
@@ -122,8 +125,8 @@ class CoolingLoss:
         )
         foreseen_c = np.fmax(hottest_c, coming_c + fill(state.rise_k, 0.0))
         warm = foreseen_c > layout.zone_aim_c
-        relieved = coldest_c < state.peak_c - _RELIEF_K
-        lost = (now_s - shown_s < _LEAST_S) | (state.lost & warm & ~relieved)
+        lingering = state.lost & ~relieved & (warm | (now_s - shown_s < _LEAST_S))
+        lost = (seen > 0) | lingering
         sign = np.maximum(state.sign, seen) * lost
         # Caps fall over the first half of the way from the aim to the trip or, while the units
         # still have water that is only warming, over the second. Unread, they stay put.

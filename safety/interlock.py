@@ -15,7 +15,7 @@ import numpy as np
 
 from coldaisle.base.arrays import Bools, Floats, Ints, fill, missing
 from coldaisle.config.layout import Layout
-from coldaisle.config.parts import Held
+from coldaisle.config.parts import HeldParts
 from coldaisle.config.wiring import Role
 from coldaisle.models.commands import Event, Limit, Orders, Proposal
 from coldaisle.models.snapshot import Snapshot
@@ -25,7 +25,7 @@ from coldaisle.safety.approved import _SEAL, Approved
 from coldaisle.safety.budget import TOLERANCE_W, PowerTree
 from coldaisle.safety.cases import Demands
 from coldaisle.safety.cooling import Cooling, CoolingState, CoolingWrites
-from coldaisle.safety.cooling_loss import CoolingLoss, LossState
+from coldaisle.safety.cooling_loss import CoolingLoss, LossState, Sign
 from coldaisle.safety.feeds import FeedRules, FeedState
 from coldaisle.safety.gpus import GpuLimits, GpuRules, GpuState
 from coldaisle.safety.leaving import Cause, GpuNeeds, Shares, lowest
@@ -81,14 +81,16 @@ class Allowance:
     """The GPUs that are to give up their saving."""
     most_w: Floats
     """For each GPU, the highest cap that a loss of cooling allows. NaN with none."""
-    held: Held
+    units_lost: Bools
+    """For each zone: its own units have stopped cooling, whatever the plant's water does."""
+    held: HeldParts
 
 
 class Interlock:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._wiring = wiring = Wiring(layout)
-        self._held = Held.of(layout)
+        self._held = HeldParts.of(layout)
         self._trips = Trips(layout, wiring)
         self._flow_meters = FlowMeters(layout, wiring)
         self._zones = Zones(layout, wiring)
@@ -181,7 +183,8 @@ class Interlock:
         most_w = self._shares.of_zones(self.state.loss.kept, Cause.COOLING_LOST)[0]
         most_w = np.where(most_w < self._layout.gpu_max_w, most_w, np.nan)
         fail_safe, held = self.state.gpus.fail_safe, self._holds(orders)
-        return Allowance(limit_w, room.now_w, cooling_w, fail_safe, most_w, held)
+        units_lost = self.state.loss.sign >= Sign.SUPPLY.value
+        return Allowance(limit_w, room.now_w, cooling_w, fail_safe, most_w, units_lost, held)
 
     def review(
         self, screened: Snapshot, proposal: Proposal, orders: Orders = _NO_ORDERS
@@ -302,9 +305,9 @@ class Interlock:
             gpu_needs=GpuNeeds(kept_mhz, need),
         )
 
-    def _holds(self, orders: Orders) -> Held:
+    def _holds(self, orders: Orders) -> HeldParts:
         if orders.held_parts != self._held.keys:
-            self._held = Held.of(self._layout, orders.held_parts)
+            self._held = HeldParts.of(self._layout, orders.held_parts)
         return self._held
 
     def _fit_budgets(

@@ -14,7 +14,7 @@ import numpy as np
 
 from coldaisle.base.errors import InputError, RunError
 from coldaisle.base.words import first_few, kw_limit, moment
-from coldaisle.config.parts import Held, check_part
+from coldaisle.config.parts import HeldParts, check_part
 from coldaisle.drivers.base import Clock
 from coldaisle.drivers.gpu.release import AGENTS
 from coldaisle.gateway.equipment import Equipment
@@ -223,7 +223,7 @@ class OperatorOrders:
     def _still_ours(self, key: str) -> list[str]:
         if not (self.may_write and (read := self._screened)):
             return []
-        layout, held = self._loop.layout, Held.of(self._loop.layout, (key,))
+        layout, held = self._loop.layout, HeldParts.of(self._loop.layout, (key,))
         ours = np.isin(read.actuators.holder, (Holder.OURS, Holder.REFUSED))
         left = [layout.actuators[i].key for i in np.flatnonzero(held.actuators & ours)]
         slowed = np.unique(layout.gpu_server[held.gpus & (read.gpus.ceiling_mhz > 0)])

@@ -15,7 +15,7 @@ _SIGHT = {
 
 def plant_mistakes(site: Site) -> Mistakes:
     plant, units = site.plant, dict(site.units.items())
-    valved = {unit.zone: name for name, unit in units.items() if unit.valve is not None}
+    valved = {unit.zone: name for name, unit in units.items() if given(unit.valve)}
     if plant is None:
         for name in valved.values():
             yield Mistake(
@@ -23,7 +23,8 @@ def plant_mistakes(site: Site) -> Mistakes:
             )
         return
     moved = [kind for kind in kinds_of(plant) if kind.point.of(plant) is not None]
-    if not valved and is_valid(plant) and site.units is not BLANK:
+    unknown = site.units is BLANK or any(unit.valve is BLANK for unit in units.values())
+    if not valved and is_valid(plant) and not unknown:
         yield Mistake("plant", "it serves no zone: give each unit on its water a valve point")
     for kind in moved:
         names = [limit.name for limit in kind.limits]

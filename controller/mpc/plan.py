@@ -9,7 +9,7 @@ from coldaisle.base.arrays import Bools, Codes, Floats
 from coldaisle.models.gpu.power import PowerCurve
 from coldaisle.models.room.physics import Room
 from coldaisle.models.room.plant import PlantCurves
-from coldaisle.models.room.ride_through import Store
+from coldaisle.models.room.ride_through import ColdStore
 from coldaisle.models.serving.latency import Engine, Mix, Objective, Reserve
 from coldaisle.models.serving.power import ServingPower
 
@@ -160,7 +160,7 @@ class PlanRequest:
     room: Room
     curve: PowerCurve
     zones: ZoneRequest
-    store: Store
+    store: ColdStore
     coils: CoilRequest
     plant: PlantRequest
     groups: GroupRequest

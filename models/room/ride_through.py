@@ -28,7 +28,7 @@ _FAST_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Store:
+class ColdStore:
     """For each zone. Its methods take NumPy arrays or CasADi symbols."""
 
     wanted_s: Any
@@ -84,7 +84,7 @@ class StoredCold:
         on_return: Any,
         plant: tuple[PlantCurves, Water],
         top_draw_w: Floats,
-    ) -> Store:
+    ) -> ColdStore:
         """`top_draw_w` is what each GPU's present work would draw at top clock."""
         layout, (curves, water) = self._layout, plant
         top_w, least_w = (
@@ -105,14 +105,14 @@ class StoredCold:
             "rise_k": air.rise_k,
         }
         coil_k = room.coil_drop_k(top_w, self.safe_fan)
-        found_c = Store(limit_c=np.inf, unshed_w=top_w, **figures).inlet_c(
+        found_c = ColdStore(limit_c=np.inf, unshed_w=top_w, **figures).inlet_c(
             room,
             self.safe_c - on_return * coil_k,
             coil_k,
             np.fmin(self._safe_water_c, chilled_c(water)),
             layout.zone_ride_through_s,
         )
-        return Store(limit_c=found_c + _OVER_FOUND_K, unshed_w=unshed_w, **figures)
+        return ColdStore(limit_c=found_c + _OVER_FOUND_K, unshed_w=unshed_w, **figures)
 
     def stall_k(self, power_w: Floats, k_per_w: Floats) -> Floats:
         """How far each GPU would warm in its loop's `ride_through_s` with no flow. 0 in air."""
@@ -121,7 +121,7 @@ class StoredCold:
         return np.fmax(k_per_s * wanted_s - relief_k, 0)
 
     def ride_through(
-        self, store: Store, room: Room, air: ZoneAir, water: Water, gpus: tuple[Floats, ...]
+        self, store: ColdStore, room: Room, air: ZoneAir, water: Water, gpus: tuple[Floats, ...]
     ) -> RideThrough:
         """`gpus` are each one's power, its rise for each watt, and its headroom."""
         layout, (power_w, k_per_w, headroom_k) = self._layout, gpus

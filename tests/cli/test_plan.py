@@ -4,7 +4,10 @@ from datetime import datetime, timedelta
 import pytest
 
 from coldaisle.base.errors import InputError, RunError
+from coldaisle.config.load import site_to_toml
+from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.journal.learned.model import Model, model_text
+from tests.support.closed_loop import NO_RESERVE, changed
 from tests.support.processes import invoke
 from tests.support.site_files import EXAMPLES, edited
 
@@ -43,7 +46,7 @@ def test_serving_gets_the_slowest_clock_that_keeps_its_objective():
     assert usual["clock_mhz"] < strict["clock_mhz"] < hopeless["clock_mhz"] == 1980
     assert 0 <= usual["margins"]["latency"] < 0.03
     assert usual["most_requests_per_s"] == pytest.approx(180, rel=0.05)
-    assert (usual["setpoint_c"], usual["precool_lead_s"]) == (21.5, 0)
+    assert "ride through 180 s" in usual["zones"]["zone-1"]["reason"]
     assert (strict["fits"], hopeless["fits"]) == (True, False)
 
 
@@ -51,7 +54,11 @@ def test_gpus_that_need_colder_air_get_a_time_to_start_cooling(tmp_path):
     model = tmp_path / "model.json"
     model.write_text(model_text(Model(gpu_types={"h100": {"slow_k_per_w": 0.052}})))
     start = (datetime.now().astimezone() + timedelta(days=1)).replace(microsecond=0)
-    found = plan(f"--gpus 256 --duration 1h --start {start.isoformat()} --model", model)
+    site = tmp_path / "site.toml"
+    site.write_text(site_to_toml(changed(reference_site(), NO_RESERVE)))
+    found = plan(
+        f"--gpus 256 --duration 1h --start {start.isoformat()} --model", model, "--config", site
+    )
     zone = found["zones"]["zone-1"]
     fall_k = zone["setpoint_before_c"] - zone["setpoint_c"]
     assert fall_k >= 2

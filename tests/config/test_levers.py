@@ -1,5 +1,6 @@
 import pytest
 
+from coldaisle.config.actuators import PLANT_KINDS
 from coldaisle.config.layout import Layout
 from coldaisle.config.levers import missing_levers
 from coldaisle.config.load import load_site
@@ -32,7 +33,18 @@ def test_each_lack_has_one_sentence(changes, words):
     assert words in sentence
 
 
-@pytest.mark.parametrize("lever", FULL.control.levers)
+PLANT_LEVERS = [kind.name for kind in PLANT_KINDS]
+
+
+@pytest.mark.parametrize("lever", PLANT_LEVERS)
+def test_each_disabled_lever_of_the_plant_is_named(lever):
+    others = [other for other in PLANT_LEVERS if other != lever]
+    site = changed(reference_site(32, "chilled-water"), {"plant.levers": others})
+    said = [sentence for sentence in missing_levers(Layout(site)) if "disabled" in sentence]
+    assert [sentence.split(":")[0] for sentence in said] == [f"The {lever} lever is disabled"]
+
+
+@pytest.mark.parametrize("lever", [it for it in FULL.control.levers if it not in PLANT_LEVERS])
 def test_each_disabled_lever_is_named(lever):
     others = [other for other in FULL.control.levers if other != lever]
     site, zone = (reference_site(32, "liquid"), "loop-1") if lever == "pump" else (FULL, "zone-1")

@@ -9,11 +9,11 @@ from coldaisle.controller.mpc.plan import Plan
 from coldaisle.loop import Loop
 from coldaisle.models.commands import Why
 from coldaisle.models.snapshot import Quality
-from tests.support.closed_loop import NO_ROUTER, OPAQUE, Rig
+from tests.support.closed_loop import NO_RESERVE, NO_ROUTER, OPAQUE, Rig
 
 
 def test_failed_plans_lead_to_the_safe_values_and_control_resumes():
-    rig = Rig()
+    rig = Rig(changes=NO_RESERVE)
     rig.run(600)
     assert min(rig.settings("setpoint")) > 19
 
@@ -98,7 +98,7 @@ def test_a_hot_gpu_is_kept_from_throttling_and_its_peers_match_it():
 
 def test_a_hall_with_cooling_alone_is_controlled():
     source = Rig()
-    rig = Rig(changes={"servers": (), "pools": {}, "budgets": {}})
+    rig = Rig(changes={**NO_RESERVE, "servers": (), "pools": {}, "budgets": {}})
     for _ in range(60):
         seen, snapshot = source.hall.read(), rig.hall.read()
         index = [[s.key for s in source.layout.sensors].index(s.key) for s in rig.layout.sensors]

@@ -11,7 +11,7 @@ from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.journal.codec import Packer, Unpacker, flatten, rebuild
 from coldaisle.models.commands import Job, Orders
 from coldaisle.models.serving.forecast import LoadForecast
-from tests.support.closed_loop import OPAQUE, Rig
+from tests.support.closed_loop import NO_RESERVE, OPAQUE, Rig
 
 JOB = Job("train", 16, 600.0, 3600.0, load=0.9)
 IDLE_W = np.full(32, 120.0)
@@ -92,7 +92,7 @@ def test_announced_requests_are_forecast_once_and_never_learned(jobs):
 def test_the_air_is_colder_by_the_time_an_announced_job_starts():
     def inlet_at_start_c(*announced):
         slow = {"control.period_s": 10.0, "control.thermal_margin_k": 28.0}
-        rig = Rig(gpus=16, changes={**OPAQUE, **slow, "servers.*.job": "all"})
+        rig = Rig(gpus=16, changes={**OPAQUE, **NO_RESERVE, **slow, "servers.*.job": "all"})
         rig.hall.machinery.servers["opaque_draw"] = 0.3
         rig.run(120)
         rig.hall.apply(

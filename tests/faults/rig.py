@@ -174,6 +174,7 @@ class Rig(contextlib.AsyncExitStack):
             "safe_setpoint_c": SAFE_C,
             "unattended_max_c": TAKEN_C,
             "setpoint_max_c": TAKEN_C,
+            "ride_through_s": 0,
             "inlets": [_point(air, "input", _INLET, scale=0.1, sentinels=[32767])],
             "leak": _point(name, "input", _LEAK),
         }

@@ -21,7 +21,7 @@ BRISK = {"control.period_s": 0.5, "control.plan_period_s": 1}
 @pytest.fixture(scope="module")
 def shared_plant(tmp_path_factory):
     with running_plant(tmp_path_factory.mktemp("plant")) as plant:
-        edit(plant, BRISK)
+        edit(plant, BRISK | {"zones.zone-1.ride_through_s": 0})
         yield plant
 
 

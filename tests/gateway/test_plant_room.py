@@ -52,8 +52,8 @@ def test_enable_a_part_hold_and_a_stop_each_hand_back(plant):
             bms.write_coil(site.plant.enable.address, True)
         gateway.event("resumed", subject="plant")
 
-        assert "nearest: units.ahu-1" in invoke("hold", "unit.ahu-1", *order).stderr
-        assert invoke("hold", "units.ahu-1", "--why", "belts", *order).returncode == 0
+        assert "nearest: units.ahu-1" in str(invoke("hold", "unit.ahu-1", *order).exception)
+        assert invoke("hold", "units.ahu-1", "--why", "belts", *order).exit_code == 0
         held(plant, rest, free=unit)
         gateway.stop(signal.SIGKILL)
 

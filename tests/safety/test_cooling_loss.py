@@ -123,3 +123,10 @@ def test_water_that_stands_still_may_warm():
     rig.set("plant.supply_water", 22)
     rig.run(1000, dt_s=20)
     assert not rig.news("cooling_lost") + rig.news("plant_unread")
+
+
+def test_a_supply_that_is_slowly_coming_back_is_no_new_loss():
+    rig = settled()
+    warm(rig, SUPPLIES, 18, 3, 3)
+    warm(rig, SUPPLIES, 27, -0.2, 20)
+    assert len(rig.news("cooling_lost")) == len(rig.news("cooling_lost_ended")) == 1

@@ -28,6 +28,8 @@ def changed(site, changes):
 
 NO_ROUTER = {"pools.chat.router": None, "pools.chat.variants": (), "routers": {}}
 OPAQUE = {"servers.*.pool": None, "servers.*.metrics": (), "pools": {}, "routers": {}}
+NO_RESERVE = {"zones.*.ride_through_s": 0}
+"""For tests of what else limits the air's warmth: the ride-through reserve binds first."""
 ROOMY = Variation(max_batch=1024)
 """For tests of latency that a limit on the batch should play no part in."""
 

@@ -8,7 +8,7 @@ from coldaisle.config.site import Site
 from coldaisle.studies.cosim.bridge import Bridge
 from coldaisle.studies.cosim.lines import ReadingsLine
 from coldaisle.studies.offline import OfflineLoop
-from tests.support.closed_loop import changed
+from tests.support.closed_loop import NO_RESERVE, changed
 
 SETPOINT = "units.crac.setpoint"
 STEP_S = 60
@@ -29,7 +29,7 @@ class SmallRoom:
     """`gain` is the COP's and `slope` the servers', for each K. `jobs` is the load's jumpiness."""
 
     def __init__(self, gain=0.03, slope=0.0, start_c=23.0, jobs=0.0, seed=0, changes=None):
-        self.layout = Layout(changed(Site.model_validate(_SITE), changes or {}))
+        self.layout = Layout(changed(Site.model_validate(_SITE), NO_RESERVE | (changes or {})))
         self.bridge, self.offline = Bridge(self.layout), OfflineLoop(self.layout)
         self.gain, self.slope, self.jobs, self.random = gain, slope, jobs, random.Random(seed)
         self.time_s, self.load_w, self.job = 0, 80e3, 0.0

@@ -62,7 +62,9 @@ def plant_view(frame: Frame) -> View | None:
 
 def feeds_view(frame: Frame) -> list[View]:
     layout, state = frame.layout, frame.interlock.feeds
-    failures = {failure.key: vars(failure) for failure in failures_of(layout)}
+    # Each verdict counts on all the rest being sound.
+    sound = not (state.outage.lost.any() or state.outage.modules_lost.any())
+    failures = {failure.key: vars(failure) for failure in failures_of(layout) if sound}
     keys = [(f"feeds.{name}", f"feeds.{name}.modules") for name in layout.feeds.names]
     return [
         {

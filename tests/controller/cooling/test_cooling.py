@@ -10,11 +10,11 @@ from coldaisle.controller.cooling.moves import CoolingMoves
 from coldaisle.controller.mpc.groups import Groups
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.models.snapshot import Holder
-from tests.support.closed_loop import OPAQUE, Rig, changed
+from tests.support.closed_loop import NO_RESERVE, OPAQUE, Rig
 
 
 def settled():
-    rig = Rig(site=changed(reference_site(16), {**OPAQUE, "control.period_s": 10.0}))
+    rig = Rig(gpus=16, changes={**OPAQUE, **NO_RESERVE, "control.period_s": 10.0})
     rig.run(1500)
     return rig
 
@@ -59,8 +59,11 @@ def test_units_that_all_drift_behind_are_reported_once_and_so_is_their_recovery(
     rig = settled()
     units = rig.hall.machinery.room.units
     usual_c = units["supply_floor_c"].copy()
-    units["supply_floor_c"][:2] = units["supply_c"][:2] + 3
-    rig.run(900)
+    units["supply_floor_c"][:2] = units["supply_c"][:2]
+    for _ in range(6):
+        units["supply_floor_c"][:2] += 0.5
+        rig.run(60)
+    rig.run(600)
     units["supply_floor_c"] = usual_c
     rig.run(900)
     said = [(e.kind, e.subject) for e in rig.events if e.kind.startswith("cooling_")]

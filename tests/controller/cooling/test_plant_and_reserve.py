@@ -100,3 +100,13 @@ def test_a_held_pool_runs_as_it_was_found_while_the_other_saves():
     assert np.isnan(read.gpus.ceiling_mhz[pool == 0]).all()
     assert (read.steering.weight[layout.instance_pool == 0] == 1).all()
     assert (read.gpus.ceiling_mhz[pool == 1] < 1980).any()
+
+
+def test_stored_water_is_not_counted_once_a_zones_own_units_have_failed():
+    rig = Rig(site=reference_site(16, "chilled-water"), changes=SLOW)
+    rig.run(120)
+    before_s = rig.controller.state.ride_through.seconds.copy()
+    rig.hall.machinery.room.units["capacity_w"][:2] = 0
+    rig.run(90)
+    failed, sound = rig.controller.state.ride_through.seconds / before_s
+    assert failed < 0.3 and sound > 0.7

@@ -5,13 +5,13 @@ import pytest
 
 from coldaisle.controller.mpc.planner import Planner
 from coldaisle.models.commands import Why
-from tests.support.closed_loop import OPAQUE, Rig
+from tests.support.closed_loop import NO_RESERVE, OPAQUE, Rig
 
 
 @pytest.fixture(scope="module")
 def solve():
     """Solves a real request, with parts of it replaced."""
-    rig = Rig(changes={**OPAQUE, "servers.*.max_slowdown": 0.4})
+    rig = Rig(changes={**OPAQUE, **NO_RESERVE, "servers.*.max_slowdown": 0.4})
     rig.run(130)
     planner = Planner(rig.layout)
 

@@ -17,7 +17,7 @@ from coldaisle.controller.mpc.request import cold_w_per_k, energy_weight
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.journal.codec import differences, flatten
 from coldaisle.models.cost import Tariff
-from tests.support.closed_loop import OPAQUE, Rig, changed
+from tests.support.closed_loop import NO_RESERVE, OPAQUE, Rig, changed
 
 HALL_BUDGET = {"budgets.hall": {"limit_kw": 500.0}, "budgets.row-1.parent": "hall"}
 HALL_BUDGET["budgets.row-2.parent"] = "hall"
@@ -25,7 +25,7 @@ HALL_BUDGET["budgets.row-2.parent"] = "hall"
 
 @cache
 def started(scenario):
-    rig = Rig(scenario, changes=HALL_BUDGET if scenario == "day" else None)
+    rig = Rig(scenario, changes=NO_RESERVE | (HALL_BUDGET if scenario == "day" else {}))
     rig.run(1)
     return rig
 
@@ -146,11 +146,12 @@ def test_stored_cold_is_worth_the_rooms_mass_times_the_rise_in_price():
     rig = started("day")
     room, air = rig.request.room, rig.controller.state.air
     weight = np.array([0.25] * 6 + [1.0] * 2)
-    worth = cold_w_per_k(weight, room, air, np.full(2, 1 / 4))
+    store = air.fan / room.return_tau_s, room.heat_capacity_j_per_k / 4
+    worth = cold_w_per_k(weight, *store)
     reached = 1 - np.exp(-STEPS_S[:6].sum() / 600)
     assert worth @ STEPS_S == pytest.approx(0.75 * reached * room.heat_capacity_j_per_k / 4)
     assert not worth[:, 6:].any()
-    assert not cold_w_per_k(weight[::-1], room, air, np.full(2, 1 / 4)).any()
+    assert not cold_w_per_k(weight[::-1], *store).any()
 
 
 @pytest.mark.parametrize(("cheap", "dear"), [(0, 100), (100, 0), (0, 0), (0.1, 0.1)])
@@ -160,7 +161,9 @@ def test_no_price_makes_energy_outbid_a_limit(cheap, dear):
     weight = energy_weight(Tariff(Economics.model_validate(tariff(cheap, dear))), 0.0)
     assert (weight > 0).all()
     assert weight.max() == 1
-    worth = cold_w_per_k(weight, request.room, air, np.ones(2))
+    worth = cold_w_per_k(
+        weight, air.fan / request.room.return_tau_s, request.room.heat_capacity_j_per_k
+    )
     request = altered(request, zones={"cold_w_per_k": worth})
     plan = Planner(rig.layout).solve(replace(request, energy_weight=weight[None]))
     assert plan.inlet_c.max() < request.zones.inlet_aim_c.max() + 0.01
@@ -170,7 +173,7 @@ def test_no_price_makes_energy_outbid_a_limit(cheap, dear):
 
 def test_it_cools_ahead_of_a_dear_hour_and_spends_the_cold_in_it():
     site = changed(reference_site(16), {**OPAQUE, "control.period_s": 10.0})
-    rig = Rig(site=site, changes={"economics": tariff(0.08, 0.32, start="00:20")})
+    rig = Rig(site=site, changes={**NO_RESERVE, "economics": tariff(0.08, 0.32, start="00:20")})
     decision = rig.run(1100)
     before_c = max(rig.settings("setpoint"))
     assert "ahead of a time of higher cost" in decision.proposal.setting_reason[0]

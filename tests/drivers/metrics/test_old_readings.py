@@ -11,6 +11,7 @@ from coldaisle.drivers.sim.hall import Hall
 from coldaisle.drivers.sim.reference import reference_site
 from coldaisle.models.snapshot import GpuReadings, Quality
 from coldaisle.studies.offline import OfflineLoop
+from tests.support.closed_loop import NO_RESERVE, changed
 
 STEP_S, LAG_S, COLLECTED_EVERY_S, FREEZES_AT_S = 5, 40, 30, 600
 
@@ -26,7 +27,7 @@ def export(table, layout, old, now_s):
 
 
 def test_old_readings_are_trusted_and_frozen_ones_are_not():
-    layout = Layout(reference_site(16))
+    layout = Layout(changed(reference_site(16), NO_RESERVE))
     hall, table = Hall(layout, "day", seed=1, hours=1), GpuTable(layout, layout.servers)
     on_fresh, on_old, history, pairs = OfflineLoop(layout), OfflineLoop(layout), {}, {}
     for now_s in range(0, FREEZES_AT_S + 60, STEP_S):

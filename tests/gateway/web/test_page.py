@@ -199,18 +199,15 @@ async def test_a_visitor_breaks_holds_resumes_and_stops_the_demo(browser, demo):
     async with visit(browser, url) as page:
         condition, problems = page.locator("#condition"), page.locator("#order-problems")
         await expect(page.locator("header")).to_contain_text("ActiveSimulated")
-        await page.click("text=Fail cooling")
         await page.click("text=Cut power")
         await expect(page.locator("#budgets")).to_contain_text("The limit is lowered from 8.0 kW")
         await expect(page.locator("#doing")).to_contain_text(re.compile("fit (a|the) power budget"))
-        await plant(lambda state: np.ptp(state["truth"]["supply_c"]) > 4)
         await plant(lambda state: any(key.startswith("units.") for key in state["held_keys"]))
-        await expect(page.locator("#zones")).to_contain_text("Cooling lost: the supply of every")
-        await page.click("text=Restore cooling")
         await page.click("text=Lose a feed")
         await expect(condition).to_contain_text("A feed is lost: feeds.row-1-a")
+        await expect(page.locator("#feeds")).not_to_contain_text("Met:")
         await page.click("text=Restore the feed")
-        await expect(page.locator("#feeds")).to_contain_text("row-1-b")
+        await expect(page.locator("#feeds")).to_contain_text("Met: an active gateway cuts")
         await expect(page.locator("#plant")).to_contain_text("Most open valve")
 
         # As on a real gateway, whose page is not given the token.
@@ -257,6 +254,9 @@ async def test_a_visitor_breaks_holds_resumes_and_stops_the_demo(browser, demo):
         await expect(mode(page)).to_have_text("Active")
         await plant(lambda state: state["held"] > 0)
         await expect(page.locator("#budgets")).not_to_contain_text("lowered")
+        await page.click("text=Fail cooling")
+        await plant(lambda state: np.ptp(state["truth"]["supply_c"]) > 4)
+        await expect(page.locator("#zones")).to_contain_text("Cooling lost: the supply of every")
 
         process.send_signal(signal.SIGSTOP)
         await expect(page.locator("header")).to_contain_text("has stopped answering")

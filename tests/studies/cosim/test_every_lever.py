@@ -23,7 +23,7 @@ from coldaisle.studies.cosim.lockstep import answers
 from coldaisle.studies.cosim.site import load_cosim_site
 from coldaisle.studies.offline import OfflineLoop
 from tests.kinds.test_actuator_kind import add_the_kind, install
-from tests.support.closed_loop import Rig
+from tests.support.closed_loop import NO_RESERVE, Rig
 from tests.support.needs import ROOT
 from tests.support.processes import COLDAISLE
 
@@ -142,7 +142,7 @@ def conversation(layout):
 
 
 def test_over_a_pipe_the_simulated_hall_is_steered_as_it_is_in_process(tmp_path):
-    rig = Rig(gpus=32, hours=24)
+    rig = Rig(gpus=32, hours=24, changes=NO_RESERVE)
     (tmp_path / "site.toml").write_text(without_addresses(rig.layout.site))
     assert "127.0.0.1" not in (tmp_path / "site.toml").read_text()
     command, pipe = [*COLDAISLE, "cosim", "--config", tmp_path / "site.toml"], subprocess.PIPE
@@ -204,7 +204,7 @@ def test_every_field_of_a_snapshot_can_be_sent(layout):
 
 def test_every_order_can_be_sent():
     job = Job("tune", 8, 60.0, 600.0, 0.5, "zone-1", "chat", 2.0)
-    orders = Orders(("*",), (Limit("zones.a", 5e4),), (job,), ("old",), True)
+    orders = Orders(("*",), (Limit("zones.a", 5e4),), (job,), ("old",), True, ("plant",))
     assert [f.name for f in fields(Orders) if getattr(orders, f.name) == f.default] == []
     assert parse_line(json.dumps(flatten(orders) | {"time_s": 0}).encode()).orders() == orders
     assert [f.name for f in fields(Orders) + fields(Job) if f"`{f.name}`" not in MANUAL] == []

@@ -82,8 +82,9 @@ def test_rules_plans_without_the_optimiser_and_ends_where_it_does_on_a_calm_day(
     outcomes = play(rules), play(ours)
     assert rules.hall.cooling.setpoint_writes > 0
     apart = rules.hall.cooling.value - ours.hall.cooling.value
-    assert apart[::2] == pytest.approx(0, abs=0.5)
-    assert apart[1::2] == pytest.approx(0, abs=5)  # One step of a fan.
+    assert apart[::2] == pytest.approx(0, abs=1)
+    # One step of a fan, which stores as much cold as a kelvin.
+    assert apart[1::2] == pytest.approx(0, abs=5)
     energy_kwh = [outcome.totals.total_energy_kwh for outcome in outcomes]
     assert energy_kwh[0] == pytest.approx(energy_kwh[1], rel=0.01)
     assert outcomes[0].totals.max_inlet_c < 27.2

@@ -45,6 +45,8 @@ export function feeds({ feeds: all, status }) {
   const now = (feed) => (feed.lost ? "Lost. " : feed.modules_lost ? `${feed.modules_lost} of its modules lost. ` : feed.silent ? "Unread. " : "");
   const list = (part) => h("ul.reasons", part.map((feed) => h("li", h("b", mark(level(feed)), " ", h("bdi", feed.name)),
     h("span", now(feed), feed.limit_w > 0 && `${power(feed.power_w)} of ${power(feed.limit_w)}, by estimate.`,
-      !feed.lost && feed.if_lost.map((failure) => ifLost(failure, writes))))));
-  return [h("h2", "Feeds, and what if one fails"), folded(all.toSorted((a, b) => rank(a) - rank(b)), FEEDS_SHOWN, list)];
+      feed.if_lost.map((failure) => ifLost(failure, writes))))));
+  return [h("h2", "Feeds, and what if one fails"),
+    h("p.alarm", all.some((feed) => level(feed) === "critical") && "One has failed. A second failure may not be met."),
+    folded(all.toSorted((a, b) => rank(a) - rank(b)), FEEDS_SHOWN, list)];
 }
