@@ -22,6 +22,8 @@ VERSION = 2
 EVERYWHERE = ("static", "script", "rules", "coldaisle")
 CALM = ("day", "agents", "reasoning", "bursts", "small-model")
 """Where `oracle` runs too."""
+RESERVED = (*CALM, "cooling-failure", "liquid", "chilled-water")
+"""Where `no-reserve` runs too."""
 PARTS = ("reactive", "cooling-only", "clocks-only", "gpu-only")
 """On the first hall's `day`."""
 # A short run of `reasoning` would flatter slow clocks, by the work that they leave unfinished.
@@ -72,6 +74,7 @@ def runs_in_order(halls, traces=(), weathers=()):
     ]
     for hall in halls:
         pairs = [(Case(s), "oracle") for s in CALM]
+        pairs += [(Case(s), "no-reserve") for s in RESERVED]
         pairs += [(Case("day"), name) for name in PARTS if hall == halls[0]]
         pairs += [(Case(s), name) for s in SCENARIOS for name in EVERYWHERE]
         pairs += [(v, name) for v in variants for name in EVERYWHERE if name != "rules"]

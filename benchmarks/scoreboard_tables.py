@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from benchmarks.scoreboard_runs import CALM, EVERYWHERE, PARTS
+from benchmarks.scoreboard_runs import CALM, EVERYWHERE, PARTS, RESERVED
 from coldaisle.drivers.sim.scenarios import SCENARIOS
 
 _ENERGY, _MISSED = "total_energy_kwh", "slo_violation_rate"
@@ -127,6 +127,52 @@ def limits(board):
     return _table(["Scenario", "Controller", *figures], rows)
 
 
+def reserve(board):
+    def over_static_k(case, name):
+        pairs = board.pairs(case, name, "static")
+        return span([a["max_inlet_c"] - b["max_inlet_c"] for a, b in pairs], "+.1f")
+
+    rows = [
+        [
+            _named(case),
+            spread(board.saved_pct(case, "no-reserve", "coldaisle"), ".1f"),
+            spread(board.saved_pct(case, "no-reserve", "script"), ".1f"),
+            over_static_k(case, "coldaisle"),
+            over_static_k(case, "no-reserve"),
+        ]
+        for case in RESERVED
+        if board.halls(case, "no-reserve")
+    ]
+    saved = ("`no-reserve` saves against coldaisle, %", "Against `script`, %")
+    return _table(["Scenario", *saved, "Hottest inlet over `static`'s, K", "`no-reserve`'s"], rows)
+
+
+def plant(board):
+    def row(hall, runs):
+        def saved_pct(other, figure):
+            return f"{100 * (1 - runs['coldaisle'][figure] / runs[other][figure]):z.1f}"
+
+        return [
+            hall,
+            *(saved_pct(other, "cooling_energy_kwh") for other in ("script", "rules")),
+            saved_pct("rules", "energy_cost_usd"),
+            *(
+                f"{runs['coldaisle'][figure]:{form}} ({runs[other][figure]:{form}})"
+                for other, figure, form in (
+                    ("script", "chiller_starts", ".0f"),
+                    ("static", "max_inlet_c", ".1f"),
+                )
+            ),
+        ]
+
+    halls = {name: board.halls("chilled-water", name) for name in EVERYWHERE}
+    complete = sorted(set.intersection(*map(set, halls.values())))
+    rows = [row(hall, {name: halls[name][hall] for name in halls}) for hall in complete]
+    header = ["`chilled-water`, hall", "Cooling energy saved against `script`, %"]
+    header += ["Against `rules`, %", "Whole bill saved against `rules`, %"]
+    return _table([*header, "Chiller starts (`script`'s)", "Hottest inlet (`static`'s), °C"], rows)
+
+
 def oracle(board):
     rows = [
         [
@@ -181,7 +227,7 @@ def effort(board):
     return text if results else ""
 
 
-SECTIONS = (energy, misses, limits, levers, oracle, money, effort)
+SECTIONS = (energy, misses, limits, reserve, plant, levers, oracle, money, effort)
 
 
 def with_sections(page, board):

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 _LABEL_WIDTH, _COLUMN_WIDTH = 28, 13
 # Named here too, since the controllers themselves take seconds to import.
 _CONTROLLERS = (
-    "coldaisle, static, script, rules, reactive, cooling-only, gpu-only, clocks-only, best-fixed, "
-    "oracle"
+    "coldaisle, static, script, rules, no-reserve, reactive, cooling-only, gpu-only, clocks-only, "
+    "best-fixed, oracle"
 )
 
 _LEAST_HOURS, _MOST_HOURS = 0.1, 24.0

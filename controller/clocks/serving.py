@@ -146,10 +146,7 @@ class Serving:
         self, snapshot: Snapshot, beliefs: Beliefs, caution: Floats, variants: int
     ) -> Prospect:
         """With the capacity of the first `variants` variant numbers."""
-        engine, mix = (
-            replace(beliefs.engine, most_batch=self._batch_limit.most()),
-            self._tally.state.mix,
-        )
+        engine, mix = self._usual_engine(beliefs), self._tally.state.mix
         grids = [Pacing.on_grid(self.variants.engine(engine, n), mix) for n in range(variants)]
         weight = fill(snapshot.steering.weight, 1.0)
         reserve = self._reserve(caution, weight, 0.0)
@@ -256,8 +253,11 @@ class Serving:
         peers = np.maximum(self._total(weight), 1)[self._pool]
         return Reserve(caution, surge, peers, self._layout.site.control.period_s)
 
+    def _usual_engine(self, beliefs: Beliefs) -> Engine:
+        return replace(beliefs.engine, most_batch=self._batch_limit.most())
+
     def _engine(self, snapshot: Snapshot, beliefs: Beliefs) -> Engine:
-        engine = replace(beliefs.engine, most_batch=self._batch_limit.most())
+        engine = self._usual_engine(beliefs)
         if not (snapshot.steering.variant > 0).any():
             return engine
         return self.variants.engine(engine, fill(snapshot.steering.variant, 0.0).astype(np.int64))

@@ -136,10 +136,9 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
     carried = in_service * pacing.requests_per_s(batch)
     unserved = known * ca.log(load.requests_per_s / carried)
     strains = pacing.strains(serving.objective, replace(serving.reserve, caution=caution), batch)
-    at_work = load.duty * power.mean(pacing, batch) + (1 - load.duty) * power.idle(clock)
     at_rest = power.idle(power.knee_clock)
     opaque_w = asked.top_draw_w * given.curve.share_above_knee(clock)
-    serving_w = load.offset_w + load.full_w * (at_rest + in_service * (at_work - at_rest))
+    serving_w = load.offset_w + load.full_w * power.of_group(pacing, batch, load.duty, in_service)
     # A cap must clear prefill, and no cap goes as low as a rested GPU's draw.
     claimed_w = in_service * load.full_w * power.prefill(clock) + (1 - in_service) * load.floor_w
 

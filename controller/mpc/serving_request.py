@@ -101,9 +101,8 @@ def serving_request(
     steady = np.minimum(
         pacing.steady_batch(load[:, 0] / now * mix.output_tokens), engine.most_batch
     )
-    at_work = duty * power.mean(pacing, steady) + (1 - duty) * power.idle(clock)
-    model_w = full_w * (now * at_work + (1 - now) * power.idle(power.knee_clock))
-    request_j = full_w * power.busy(pacing, steady) / pacing.requests_per_s(steady)
+    model_w = full_w * power.of_group(pacing, steady, duty, now)
+    request_j = full_w * power.mean(pacing, steady) / pacing.requests_per_s(steady)
     # What requests do not hold is the prefix cache, which all that is computed flows through.
     cache_batch = typical(demand.cache_batch)
     free_tokens = (cache_batch - batch) * (mix.whole_tokens + mix.output_tokens / 2)

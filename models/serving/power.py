@@ -67,9 +67,15 @@ class ServingPower(PowerCurve):
         return prefill + self.decode(pacing.clock, *times)
 
     def mean(self, pacing: Pacing, batch: Any) -> Any:
-        """Requests come at random, so a mean batch of B leaves it idle exp(-B) of the time."""
-        idle = exponential(-batch)
-        return (1 - idle) * self.busy(pacing, batch + idle) + idle * self.idle(pacing.clock)
+        """Requests come at random, so it idles for exp(-batch) of the time not spent on them."""
+        idle_time = exponential(-batch) * pacing.empty_step_s / pacing.tpot_s(batch)
+        spared = self.decode(pacing.clock, 1, 0) - self.idle(pacing.clock)
+        return self.busy(pacing, batch) - idle_time * spared
+
+    def of_group(self, pacing: Pacing, batch: Any, duty: Any, serving: Any) -> Any:
+        """A share `serving` has work for `duty` of the time. The rest are locked at the knee."""
+        at_work = duty * self.mean(pacing, batch) + (1 - duty) * self.idle(pacing.clock)
+        return serving * at_work + (1 - serving) * self.idle(self.knee_clock)
 
     def cheapest_clocks(self, engine: Engine) -> tuple[Floats, Floats]:
         """Where a prompt, and a decode step, take the least energy over standing idle."""

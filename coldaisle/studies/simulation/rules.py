@@ -181,5 +181,8 @@ def _serving(serving: ServingRequest, least_clock: Floats) -> tuple[Floats, Floa
     clock = slowest_clock(grid, serving.objective, serving.reserve, asked / share)
     pacing = Pacing.at(serving.engine, serving.mix, clock)
     batch = np.minimum(pacing.steady_batch(asked / share * pacing.output_tokens), pacing.most_batch)
-    at_work = load.duty * power.mean(pacing, batch) + (1 - load.duty) * power.idle(clock)
-    return share, clock, load.offset_w + load.full_w * (at_rest + share * (at_work - at_rest))
+    return (
+        share,
+        clock,
+        load.offset_w + load.full_w * power.of_group(pacing, batch, load.duty, share),
+    )

@@ -55,12 +55,15 @@ class Coldaisle(Contender):
         hall: Hall,
         levers: Collection[Lever] = ALL_LEVERS,
         planner: Callable[[Layout], Solver] = Planner,
+        reserve: bool = True,
     ) -> None:
         super().__init__(hall)
         site = hall.layout.site
         kept = tuple(lever for lever in site.control.levers if lever in levers)
         control = site.control.model_copy(update={"levers": kept})
-        layout = Layout(site.model_copy(update={"control": control}))
+        spent = {name: z.model_copy(update={"ride_through_s": 0}) for name, z in site.zones.items()}
+        zones = site.zones if reserve else spent
+        layout = Layout(site.model_copy(update={"control": control, "zones": zones}))
         self._offline = OfflineLoop(layout, planner=planner)
         self.loop = self._offline.loop
 
@@ -81,6 +84,7 @@ CONTROLLERS: dict[str, Callable[[Hall], Contender]] = {
     "static": Contender,
     "script": Script,
     "rules": partial(Coldaisle, planner=Formulas),
+    "no-reserve": partial(Coldaisle, reserve=False),
     "reactive": Reactive,
     "cooling-only": partial(Coldaisle, levers=KINDS),
     "gpu-only": partial(Coldaisle, levers=set(ALL_LEVERS) - set(KINDS)),
