@@ -48,6 +48,7 @@ class Feeds:
             (b, name) for b, budget in enumerate(site.budgets.values()) for name in budget.feeds
         ]
         self._cord_budget = np.array([b for b, _ in cords], np.int64)
+        self._cord_feed = np.array([number[name] for _, name in cords], np.int64)
         passes = [
             (c, number[up]) for c, (_, name) in enumerate(cords) for up in upstream(site, name)
         ]
@@ -77,6 +78,14 @@ class Feeds:
         """On each feed, when the budgets draw this."""
         cord_w = self._shares(self.capacity_w(outage)) * budget_w[self._cord_budget]
         return group_sum(cord_w[self._cord], self._feed, len(self.names))
+
+    def evened_w(self, outage: Outage, feed_w: Floats) -> Floats:
+        """What feeds that carry this would carry if they shared evenly. NaN with a peer unread."""
+        share = self._shares(self.capacity_w(outage))
+        asked_w = self.load_w(outage, self._declared_w)[self._cord_feed]
+        cord_w = feed_w[self._cord_feed] * share * self._declared_w[self._cord_budget]
+        cord_w = np.where(share > 0, cord_w / np.maximum(asked_w, 1e-9), 0)
+        return self.load_w(outage, group_sum(cord_w, self._cord_budget, len(self._declared_w)))
 
     def cut_off(self, outage: Outage) -> Ints:
         """The budgets that have feeds, but none that is alive."""

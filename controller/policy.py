@@ -185,12 +185,14 @@ class Controller:
 
         allowance = self._allowance(snapshot, bounds)
         served = self._serve(snapshot, thermal, allowance, bounds, span_s, bool(plan))
-        chosen = self._allocate(snapshot, thermal, allowance, bounds.fail_safe, served)
+        chosen = self._allocate(snapshot, thermal, allowance, bounds, served)
 
         if layout.actuators and (span_s or plan):
             setting, reasons = self._cooling.propose(
                 snapshot, self.tracker.state.plan, self._air.state
             )
+            held = bounds.held.actuators.tolist()
+            reasons = tuple("on hold" if h else it for h, it in zip(held, reasons, strict=True))
             self._agenda = replace(self._agenda, setting=setting, setting_reason=reasons)
         request = self._request(snapshot, thermal, bounds, served.lineup) if plan_due else None
         setting, reasons = self._agenda.setting, self._agenda.setting_reason
@@ -265,12 +267,14 @@ class Controller:
         snapshot: Snapshot,
         thermal: ThermalEstimate,
         allowance: PowerAllowance,
-        fail_safe: Bools,
+        bounds: LimitsInForce,
         served: _Tracking,
     ) -> Allocation:
         layout, (planned, cooled) = self._layout, self.tracker.clocks(snapshot.time_s)
+        fail_safe = bounds.fail_safe
         clock = np.where(fail_safe, 1.0, served.clock)
         why = np.where(fail_safe, Why.FAIL_SAFE.value, served.why)
+        why = np.where(bounds.held.gpus, Why.HELD.value, why)
         clock, why = np.fmin(cooled, clock), np.where(cooled < clock, Why.COOLING.value, why)
         # The recent draw of one that has just been idle, or starved, says little of its need.
         working = spread(snapshot.serving.running + snapshot.steering.weight, layout.gpu_instance)

@@ -346,6 +346,19 @@ tests:
               description: "Nothing is saved, and no cooling unit is taken, until `coldaisle resume`."
   - interval: 1m
     input_series:
+      - {series: 'coldaisle_part_holds{job="coldaisle",instance="ok"}', values: 0+0x1442}
+      - {series: 'coldaisle_part_holds{job="coldaisle",instance="gw"}', values: 2+0x1442}
+    alert_rule_test:
+      - {alertname: ColdaislePartHeldLong, eval_time: 23h}
+      - alertname: ColdaislePartHeldLong
+        eval_time: 1441m
+        exp_alerts:
+          - exp_labels: {job: coldaisle, instance: gw, severity: warning}
+            exp_annotations:
+              summary: "A part has been held for a day"
+              description: "`coldaisle status` says which, and by whom."
+  - interval: 1m
+    input_series:
       - {series: 'coldaisle_zone_cooling_lost{job="coldaisle",instance="ok",zone="a"}', values: 0+0x2}
       - {series: 'coldaisle_zone_cooling_lost{job="coldaisle",instance="gw",zone="a"}', values: 1+0x2}
     alert_rule_test:

@@ -169,6 +169,13 @@ groups:
         annotations:
           summary: "The site has been held for four hours"
           description: "Nothing is saved, and no cooling unit is taken, until `coldaisle resume`."
+      - alert: ColdaislePartHeldLong
+        expr: coldaisle_part_holds > 0
+        for: 24h
+        labels: {severity: warning}
+        annotations:
+          summary: "A part has been held for a day"
+          description: "`coldaisle status` says which, and by whom."
       - alert: ColdaisleCoolingLost
         expr: coldaisle_zone_cooling_lost == 1
         labels: {severity: critical}

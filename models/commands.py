@@ -27,6 +27,7 @@ class Why(IntEnum):
     FAIL_SAFE = 12
     PRECAUTION = 13
     MISS_BUDGET = 14
+    HELD = 15
 
 
 WHY_TEXT = {
@@ -45,6 +46,7 @@ WHY_TEXT = {
     Why.FAIL_SAFE: "full speed: no saving while a reading is not trusted",
     Why.PRECAUTION: "idle, with a lower cap ready in case a full load comes",
     Why.MISS_BUDGET: "faster than it seems to need: its pool has spent its miss budget",
+    Why.HELD: "full speed: its zone, budget or pool is on hold",
 }
 
 

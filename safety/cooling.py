@@ -154,11 +154,15 @@ class Cooling:
             wanted = np.where(kept, travel.safe, wanted)
             giving_up = on_hold | ~(kept | case.tripped | case.hurried)
 
+        # The plant's coils may drip meanwhile, and a leap in its water would stop a chiller.
+        gradual = self._cases.of_plant & (ours | ~np.isnan(wanted)) & (case.risk < floor)
+        wanted = np.where(gradual, np.fmax(wanted, travel.up(floor)), wanted)
         draft = self._paced(case, wanted, allowance)
+        reached = np.where(gradual, np.minimum(floor, travel.down(draft.risk)), floor)
         # A value that the building chose for itself is left be, short of a fail-safe.
         answerable = ours | case.fail_safe | (draft.risk != case.risk)
         self._cap(draft, case, answerable)
-        self._floor(draft, case, answerable, ours, floor)
+        self._floor(draft, case, answerable, ours, reached)
         draft.risk[np.abs(draft.risk - case.risk) < travel.half_step] = math.nan  # Already so.
         release = self._leave_alone(draft, case, floor, giving_up)
         wet = self._keep_dry(draft, case, floor, release)

@@ -19,9 +19,11 @@ from coldaisle.safety.alarms import changed
 from coldaisle.safety.points import ABSENT, Points, Wired, Wiring, ZoneSensors
 
 # These are judgement. They have been tried on the simulated hall, and never on a real one.
-_USUAL_TAU_S = 120.0
+_USUAL_TAU_S, _SETTLED_TAU_S = 120.0, 1800.0
 _AIR_JUMP_K = 2.0
 """Over the last minutes' supply and over the setpoint. No allowed move of that comes near it."""
+_FAR_OVER_K = 5.0
+"""Over the setpoint. This needs no memory, so it holds after a restart too."""
 _WATER_JUMP_K, _WATER_OVER_K = 0.4, 1.0
 """The same for the plant's water, which warms by about half a kelvin a minute with no chiller."""
 _LEAST_S = 60.0
@@ -36,14 +38,16 @@ class Sign(IntEnum):
     BACKUP_POWER = 1
     WATER = 2
     CHILLER_ALARM = 3
-    SUPPLY = 4
-    UNITS_OUT = 5
+    FAR_BEHIND = 4
+    SUPPLY = 5
+    UNITS_OUT = 6
 
 
 SIGN_TEXT = {
     Sign.BACKUP_POWER: "the building has gone onto backup power",
     Sign.WATER: "the chilled water is warming fast",
     Sign.CHILLER_ALARM: "a chiller is in alarm, and none runs",
+    Sign.FAR_BEHIND: "every supply is far over its setpoint, and the inlets near their trip",
     Sign.SUPPLY: "the supply of every running unit has jumped",
     Sign.UNITS_OUT: "every unit is stopped or in alarm",
 }
@@ -58,13 +62,17 @@ class LossState:
     """When a sign was last seen."""
     usual_c: Floats
     """Its coldest supply, over the last minutes."""
+    before_c: Floats
+    """Its hottest inlet, before the loss."""
     rise_k: Floats
-    """Its hottest inlet over its warmest supply, before the loss."""
+    """That over its warmest supply."""
     peak_c: Floats
     """Of its supply, during the loss."""
     kept: Floats
     """The part of their range of caps that its GPUs may keep."""
     usual_water_c: float = math.nan
+    settled_water_c: float = math.nan
+    """Over the last half hour. It stands in for a setpoint that is not read."""
     backup_s: float = math.nan
     """Since when the building has been on backup power."""
 
@@ -89,6 +97,7 @@ class CoolingLoss:
             wiring.every,
             (Role.SUPPLY_WATER, Role.CHILLER_RUNNING, Role.CHILLER_ALARM, Role.ON_BACKUP),
         )
+        self._economising = wiring.every(Role.ECONOMISING)
         self._valves, _ = layout.sensors_with(Role.VALVE)
         self._chilled = np.flatnonzero([a.kind is CHILLED for a in layout.actuators])
         self._setpoints = ZoneSensors(_supply_setpoints(layout))
@@ -98,14 +107,17 @@ class CoolingLoss:
         count = len(self._cooled)
         unknown, never = missing(count), np.full(count, -math.inf)
         none = np.zeros(count, np.uint8)
-        return LossState(none, never, unknown, unknown, unknown, np.ones(count))
+        return LossState(none, never, unknown, unknown, unknown, unknown, np.ones(count))
 
     def update(
         self, state: LossState, points: Points, dt_s: float, events: list[Event]
     ) -> LossState:
         layout, now_s, value = self._layout, points.time_s, points.sensor
         supplies_c, inlets_c = (_of_running(part, value) for part in (self._supply, self._inlets))
-        coldest_c, warmest_c = self._supply.lowest(supplies_c), self._supply.highest(supplies_c)
+        # With none known to run, as when the only unit is held, any supply is better than none.
+        any_c = self._supply.lowest(value[self._supply.sensor])
+        coldest_c = fill(self._supply.lowest(supplies_c), any_c)
+        warmest_c = fill(self._supply.highest(supplies_c), any_c)
         hottest_c, keep = self._inlets.highest(inlets_c), math.exp(-dt_s / _USUAL_TAU_S)
         water_c = float(np.fmax.reduce(value[self._water], initial=math.nan))
         backup = np.fmax.reduce(value[self._backup], initial=math.nan)
@@ -115,7 +127,8 @@ class CoolingLoss:
         # A supply on its way back down is still high, which must not pass for a new jump.
         relieved = coldest_c < state.peak_c - _RELIEF_K
         state = replace(state, usual_c=np.where(relieved, coldest_c, state.usual_c))
-        seen = self._signs(state, points, coldest_c, water_c, now_s - backup_s)
+        seen = self._plant_signs(state, points, water_c, now_s - backup_s)
+        seen = np.maximum(seen, self._own_signs(state, points, coldest_c, hottest_c))
         shown_s = np.where(seen, now_s, state.shown_s)
         # Air that passes an idle coil comes back as it went.
         coming_c = np.where(
@@ -124,7 +137,7 @@ class CoolingLoss:
             warmest_c,
         )
         foreseen_c = np.fmax(hottest_c, coming_c + fill(state.rise_k, 0.0))
-        warm = foreseen_c > layout.zone_aim_c
+        warm = foreseen_c > np.fmax(layout.zone_aim_c, state.before_c + _RELIEF_K)
         lingering = state.lost & ~relieved & (warm | (now_s - shown_s < _LEAST_S))
         lost = (seen > 0) | lingering
         sign = np.maximum(state.sign, seen) * lost
@@ -135,14 +148,21 @@ class CoolingLoss:
         kept = fill(np.clip(2 - sudden - halves, 0, 1), state.kept)
 
         rise_k = smooth(state.rise_k, hottest_c - warmest_c, keep)
+        usual_water_c, settled_water_c = smooth(
+            np.array((state.usual_water_c, state.settled_water_c)),
+            np.full(2, water_c),
+            np.exp(-dt_s / np.array((_USUAL_TAU_S, _SETTLED_TAU_S))),
+        ).tolist()
         after = LossState(
             sign=sign,
             shown_s=shown_s,
             usual_c=smooth(state.usual_c, coldest_c, keep),
+            before_c=np.where(lost, state.before_c, smooth(state.before_c, hottest_c, keep)),
             rise_k=np.where(lost, state.rise_k, rise_k),
             peak_c=np.where(lost, np.fmax(state.peak_c, coldest_c), math.nan),
             kept=np.where(lost, kept, 1.0),
-            usual_water_c=smooth(np.array(state.usual_water_c), np.array(water_c), keep).item(),
+            usual_water_c=usual_water_c,
+            settled_water_c=settled_water_c,
             backup_s=backup_s,
         )
         events += (
@@ -150,31 +170,39 @@ class CoolingLoss:
         )
         return after
 
-    def _signs(
-        self,
-        state: LossState,
-        points: Points,
-        coldest_c: Floats,
-        water_c: float,
-        on_backup_s: float,
+    def _plant_signs(
+        self, state: LossState, points: Points, water_c: float, on_backup_s: float
     ) -> Codes:
-        layout, value, settings = self._layout, points.sensor, points.actuators.value
-        seen = np.zeros(len(coldest_c), np.uint8)
-        seen[self._cooled & (on_backup_s < np.maximum(layout.zone_ride_through_s, _LEAST_S))] = (
-            Sign.BACKUP_POWER
-        )
-        held_c = np.fmax.reduce(settings[self._chilled], initial=-math.inf)
-        warming = water_c > state.usual_water_c + _WATER_JUMP_K and water_c > held_c + _WATER_OVER_K
-        if warming and (value[self._valves] > STILL_VALVE_PCT).any():
+        layout, value = self._layout, points.sensor
+        seen = np.zeros(len(self._cooled), np.uint8)
+        restarting = on_backup_s < np.maximum(layout.zone_ride_through_s, _LEAST_S)
+        seen[self._cooled & restarting] = Sign.BACKUP_POWER
+        if not (value[self._valves] > STILL_VALVE_PCT).any():
+            return seen
+        held_c = np.fmax.reduce(points.actuators.value[self._chilled], initial=math.nan)
+        held_c = state.settled_water_c + _WATER_OVER_K if math.isnan(held_c) else held_c
+        if water_c > state.usual_water_c + _WATER_JUMP_K and water_c > held_c + _WATER_OVER_K:
             seen[layout.zone_on_water] = Sign.WATER
-        if (value[self._chiller_alarms] == 1).any() and not (value[self._chillers] == 1).any():
+        working = (value[self._chillers] == 1).any() or (value[self._economising] == 1).any()
+        if (value[self._chiller_alarms] == 1).any() and not working:
             seen[layout.zone_on_water] = Sign.CHILLER_ALARM
-        setpoint_c = self._setpoints.highest(settings[self._setpoints.sensor])
-        # With no setpoint, a supply may go wherever leaves the inlets under their aim.
-        allowed_c = fill(setpoint_c + _AIR_JUMP_K, layout.zone_aim_c - fill(state.rise_k, 0.0))
-        seen[coldest_c > np.maximum(state.usual_c + _AIR_JUMP_K, allowed_c)] = Sign.SUPPLY
+        return seen
+
+    def _own_signs(
+        self, state: LossState, points: Points, coldest_c: Floats, hottest_c: Floats
+    ) -> Codes:
+        aim_c, value = self._layout.zone_aim_c, points.sensor
+        seen = np.zeros(len(coldest_c), np.uint8)
+        setpoint_c = self._setpoints.highest(points.actuators.value[self._setpoints.sensor])
+        near_trip = np.fmax(hottest_c, coldest_c + state.rise_k) > aim_c + self._span_k
+        seen[near_trip & (coldest_c > setpoint_c + _FAR_OVER_K)] = Sign.FAR_BEHIND
+        # A compressor that cycles to hold the return air makes the supply jump all day.
+        astray = np.where(
+            np.isnan(setpoint_c), hottest_c > aim_c, coldest_c > setpoint_c + _AIR_JUMP_K
+        )
+        seen[astray & (coldest_c > state.usual_c + _AIR_JUMP_K)] = Sign.SUPPLY
         cooling = (value[self._running] != 0) & (value[self._alarm] != 1)
-        seen[self._cooled & ~group_any(cooling, layout.unit_zone, len(seen))] = Sign.UNITS_OUT
+        seen[self._cooled & ~group_any(cooling, self._layout.unit_zone, len(seen))] = Sign.UNITS_OUT
         return seen
 
 

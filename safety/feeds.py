@@ -1,11 +1,20 @@
 """Which feeds and UPS modules are lost, and the limits that the rest leave for the budgets."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.base.arrays import Bools, Floats, fill, group_any, group_max, group_mean, group_sum
+from coldaisle.base.arrays import (
+    Bools,
+    Floats,
+    fill,
+    group_any,
+    group_max,
+    group_mean,
+    group_sum,
+    missing,
+)
 from coldaisle.config.feeds import Outage
 from coldaisle.config.layout import Layout
 from coldaisle.config.redundancy import poll_s
@@ -20,7 +29,8 @@ _NO_CURRENT = 0.01
 _TELLING_CURRENT = 0.25
 """Of `limit_a`. A lighter load says little of how the phases will share a heavy one."""
 _BALANCE_STEP, _BALANCE_RECOVERY_S = 0.05, 600.0
-"""The limit follows the phases' balance in steps, so that a meter's noise does not move it."""
+"""The limit follows the balance in steps, so that a meter's noise does not move it."""
+_OVER_CURRENT = 1.03
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,10 @@ class FeedState:
     modules_silent: Bools
     balance: Floats
     """Its mean current over its fullest phase's: the recent least."""
+    evenness: Floats
+    """The same for its even part of the load over what it carries, as with hot-spare supplies."""
+    measured_w: Floats
+    overloaded: Bools
     limit_w: Floats
     """For each budget."""
     module_lost: Bools
@@ -48,6 +62,8 @@ class FeedRules:
             for role in (Role.FEED_LIVE, Role.FEED_MODULE, Role.FEED_CURRENT)
         )
         self._limit_a = np.array([feed.limit_a or math.inf for feed in feeds], float)
+        per_a = [(feed.volts or math.nan) * feed.phases * feed.power_factor for feed in feeds]
+        self._w_per_a = np.array(per_a, float)
         self._flagged = np.array([feed.live is not None for feed in feeds], bool)
         self._by_current = np.array([bool(f.currents) and not f.backup_kw for f in feeds], bool)
         self._fresh_s = np.zeros(len(layout.sensors))
@@ -58,7 +74,10 @@ class FeedRules:
     def start(self) -> FeedState:
         none = self._feeds.intact.lost
         even, modules = np.ones(len(none)), np.zeros(len(self._modules[0]), bool)
-        return FeedState(self._feeds.intact, none, none, even, self._declared_w, modules)
+        unread_w = missing(len(none))
+        return FeedState(
+            self._feeds.intact, none, none, even, even, unread_w, none, self._declared_w, modules
+        )
 
     def update(self, state: FeedState, screened: Snapshot, dt_s: float) -> FeedState:
         if not (count := len(state.balance)):
@@ -79,22 +98,28 @@ class FeedRules:
         unread = group_any(np.isnan(modules) & ~module_lost, self._modules[1], count)
         modules_lost = group_sum(module_lost, self._modules[1], count)
 
-        loaded = most_a > _TELLING_CURRENT * self._limit_a
-        shown = group_mean(amps, self._currents[1], count) / np.where(loaded, most_a, np.nan)
-        eased = state.balance + (1 - state.balance) * min(dt_s / _BALANCE_RECOVERY_S, 1)
-        balance = np.minimum(fill(shown, state.balance), eased)
+        outage, mean_a = Outage(lost, modules_lost), group_mean(amps, self._currents[1], count)
+        loaded = np.where(most_a > _TELLING_CURRENT * self._limit_a, 1.0, np.nan)
+        measured_w = mean_a * self._w_per_a
+        balance = _least(state.balance, mean_a / (loaded * most_a), dt_s)
+        # How the feeds shared before says nothing once one is lost, or is back.
+        kept = np.array_equal(lost, state.outage.lost)
+        shown = self._feeds.evened_w(outage, measured_w) / (loaded * measured_w)
+        evenness = _least(state.evenness, shown, dt_s) if kept else np.ones(count)
+        overloaded = most_a > np.where(state.overloaded, 1, _OVER_CURRENT) * self._limit_a
 
-        outage = Outage(lost, modules_lost)
-        now = lost, modules_lost, silent, unread, _stepped(balance)
-        was = *vars(state.outage).values(), state.silent, state.modules_silent
-        same = all(map(np.array_equal, now, (*was, _stepped(state.balance))))
-        limit_w = state.limit_w if same else self._limit_w(outage, silent, unread, now[-1])
-        return FeedState(outage, silent, unread, balance, limit_w, module_lost)
+        limit_w = state.limit_w
+        now = FeedState(
+            outage, silent, unread, balance, evenness, measured_w, overloaded, limit_w, module_lost
+        )
+        same = all(map(np.array_equal, _grounds(now), _grounds(state)))
+        return now if same else replace(now, limit_w=self._limit_w(now))
 
-    def _limit_w(self, outage: Outage, silent: Bools, unread: Bools, balance: Floats) -> Floats:
+    def _limit_w(self, state: FeedState) -> Floats:
         """Any one of those that are silent may be lost. To take all for lost is an outage."""
-        limit_w = self._feeds.limit_w(outage, balance)
-        for doubted, module in ((silent, False), (unread, True)):
+        outage, balance = state.outage, _stepped(state.balance)
+        limit_w = self._feeds.limit_w(outage, _stepped(state.balance * state.evenness))
+        for doubted, module in ((state.silent, False), (state.modules_silent, True)):
             for feed in np.flatnonzero(doubted).tolist():
                 worse = outage.with_one_more(feed, module)
                 limit_w = np.minimum(limit_w, self._feeds.limit_w(worse, balance))
@@ -113,9 +138,26 @@ class FeedRules:
                 "error", "feed_lost", key, f"{count:.0f} lost: the limit that is left binds"
             )
             events.append(lost if count else Event("info", "feed_lost_ended", key, "all are back"))
+        for f in changed(was.overloaded, now.overloaded):
+            key, amps = f"feeds.{self._feeds.names[f]}", f"{self._limit_a[f]:g} A"
+            over = Event("error", "feed_overloaded", key, f"a phase carries over {amps}")
+            back = Event("info", "feed_overloaded_ended", key, f"it no longer reads over {amps}")
+            events.append(over if now.overloaded[f] else back)
         return events
+
+
+def _least(was: Floats, shown: Floats, dt_s: float) -> Floats:
+    eased = was + (1 - was) * min(dt_s / _BALANCE_RECOVERY_S, 1)
+    return np.minimum(fill(shown, was), eased)
+
+
+def _grounds(state: FeedState) -> tuple[Floats | Bools, ...]:
+    """What the limits rest on."""
+    balances = _stepped(state.balance), _stepped(state.balance * state.evenness)
+    return *vars(state.outage).values(), state.silent, state.modules_silent, *balances
 
 
 def _stepped(balance: Floats) -> Floats:
     """`power_factor`'s own margin covers the half step that this rounds up."""
-    return np.maximum(np.round(balance / _BALANCE_STEP), 1) * _BALANCE_STEP
+    steps = np.round(np.log(np.maximum(balance, _BALANCE_STEP)) / _BALANCE_STEP)
+    return np.asarray(np.exp(steps * _BALANCE_STEP))

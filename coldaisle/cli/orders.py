@@ -161,6 +161,8 @@ def resume(
     answer = give(folder, "resume", why, hold=hold, key=key)
     answer = answer or _resume_on_disk(folder, why, hold, key)
     lines = [*map(hold_line, answer["holds"])] or [_RESUMED[answer["mode"]]]
+    if not answer["holds"] and answer["part_holds"]:
+        lines = [f"The hold on {key} has ended." if key else "The whole site is not held."]
     lines += map(hold_line, answer["part_holds"])
     conclude(answer, lines, as_json)
 

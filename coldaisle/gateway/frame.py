@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from coldaisle.base.arrays import Codes, Floats, group_mean
+from coldaisle.base.arrays import Codes, Floats, fill, group_mean
 from coldaisle.config.actuators import KINDS
 from coldaisle.config.layout import Layout
 from coldaisle.controller.mpc.plan import Plan
@@ -107,8 +107,9 @@ class Frame:
 
     @cached_property
     def feed_w(self) -> Floats:
-        """Each feed's even part of its budgets' draw."""
-        return self.layout.feeds.load_w(self.interlock.feeds.outage, self.budget_w)
+        """By each feed's currents, or else its even part of its budgets' draw."""
+        feeds = self.interlock.feeds
+        return fill(feeds.measured_w, self.layout.feeds.load_w(feeds.outage, self.budget_w))
 
     @cached_property
     def feed_limit_w(self) -> Floats:

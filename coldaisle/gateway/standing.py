@@ -1,7 +1,7 @@
 """What operators have ordered and the hall has signalled, which must outlive a gateway."""
 
 import secrets
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol, Self
 
 import msgspec
@@ -84,7 +84,8 @@ class Standing:
 
     def view(self) -> dict[str, Any]:
         """For the API and `--json`. "hold" is the oldest."""
-        view: dict[str, Any] = msgspec.to_builtins(replace(self, marks={}))
+        # Not msgspec, which leaves out the fields that an older record lacked.
+        view = asdict(replace(self, marks={}))
         del view["marks"], view["dew_points_c"]
         return {"hold": next(iter(view["holds"]), None), **view}
 

@@ -4,10 +4,13 @@ from collections import defaultdict
 from contextlib import suppress
 
 from coldaisle.config.checks.rules import Mistake, Mistakes, given, refers
-from coldaisle.config.facility import MAX_DEPTH, Budget
+from coldaisle.config.draft import BLANK, is_valid
+from coldaisle.config.facility import MAX_DEPTH, Budget, Feed
 from coldaisle.config.feeds import upstream
 from coldaisle.config.names import measure_names
 from coldaisle.config.site import Site
+
+_BETWEEN_PHASES_V = 208, 380, 400, 415, 480, 600
 
 
 def power_mistakes(site: Site) -> Mistakes:
@@ -48,6 +51,7 @@ def feed_mistakes(site: Site) -> Mistakes:
         fed_above = [b for b in _line_to_root(name, budgets)[1:] if tuple(budgets[b].feeds)]
         if tuple(budget.feeds) and fed_above:
             yield Mistake(key, f"{fed_above[0]!r} above it has feeds too, so it would count twice")
+    used = {up for b in budgets.values() for name in b.feeds for up in upstream(site, name)}
     for name, feed in feeds.items():
         key, line = f"feeds.{name}", upstream(site, name)
         yield from refers(f"{key}.parent", feed.parent, "feeds", site.feeds)
@@ -55,13 +59,35 @@ def feed_mistakes(site: Site) -> Mistakes:
             yield Mistake(f"{key}.parent", f"feeds form a cycle: {' -> '.join([*line, name])}")
         elif len(line) > MAX_DEPTH:
             yield Mistake(f"{key}.parent", f"feeds may be nested at most {MAX_DEPTH} deep")
-        if feed.limit_kw is None and feed.limit_a is None:
-            yield Mistake(key, "give limit_kw, or limit_a and volts")
-        for has, needs in (("limit_a", "volts"), ("modules", "module_kw"), ("currents", "limit_a")):
-            if getattr(feed, has) not in (None, ()) and getattr(feed, needs) is None:
-                yield Mistake(f"{key}.{needs}", f"is required with {has}")
-        if 0 < (count := len(tuple(feed.currents))) != feed.phases and given(feed.phases):
-            yield Mistake(f"{key}.currents", f"has {count} points, for {feed.phases} phases")
+        if name not in used and _joined(site):
+            yield Mistake(key, "nothing hangs on it: name it in a budget's feeds, or as a parent")
+        yield from _rating_mistakes(key, feed)
+
+
+def _rating_mistakes(key: str, feed: Feed) -> Mistakes:
+    if feed.phases == 3 and feed.volts in _BETWEEN_PHASES_V:
+        to_neutral = f"{feed.volts / 3**0.5:.0f}"
+        yield Mistake(f"{key}.volts", f"is from a phase to neutral: did you mean {to_neutral}?")
+    if feed.limit_kw is None and feed.limit_a is None:
+        yield Mistake(key, "give limit_kw, or limit_a and volts")
+    for has, needs in (("limit_a", "volts"), ("modules", "module_kw"), ("currents", "limit_a")):
+        if getattr(feed, has) not in (None, ()) and getattr(feed, needs) is None:
+            yield Mistake(f"{key}.{needs}", f"is required with {has}")
+    if 0 < (count := len(tuple(feed.currents))) != feed.phases and given(feed.phases):
+        yield Mistake(f"{key}.currents", f"has {count} points, for {feed.phases} phases")
+
+
+def _joined(site: Site) -> bool:
+    """Whether every link to a feed is sound, so that an unused one is a mistake of its own."""
+    links = [tuple(budget.feeds) for budget in site.budgets.values()]
+    names = [name for each in links for name in each]
+    parents = [feed.parent for feed in site.feeds.values() if feed.parent is not None]
+    return (
+        site.budgets is not BLANK
+        and all(map(is_valid, site.budgets.values()))
+        and all(len(set(each)) == len(each) for each in links)
+        and all(name in site.feeds for name in (*names, *parents))
+    )
 
 
 def _line_to_root(name: str, budgets: dict[str, Budget]) -> list[str]:

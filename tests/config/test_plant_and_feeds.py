@@ -35,6 +35,8 @@ NO_VALVES = {"units.crah-1.valve": None, "units.crah-2.valve": None}
         ({"budgets.row.feeds": ["a", "B"]}, "budgets.row.feeds", "did you mean 'b'"),
         ({"budgets.row.feeds": ["a", "a"]}, "budgets.row.feeds", "twice"),
         ({"feeds.a.volts": None}, "feeds.a.volts", "with limit_a"),
+        ({"feeds.a.volts": 400}, "feeds.a.volts", "did you mean 231"),
+        ({"feeds.a.parent": None}, "feeds.ups-a", "nothing hangs on it"),
         ({"feeds.a.phases": 1}, "feeds.a.currents", "3 points, for 1"),
         ({"feeds.ups-a.limit_kw": None}, "feeds.ups-a", "give limit_kw"),
         ({"feeds.ups-a.module_kw": None}, "feeds.ups-a.module_kw", "with modules"),
@@ -56,7 +58,11 @@ def test_each_mistake_is_told_once_by_its_key(tmp_path, changes, key, words):
         ({"control.levers": ["clock"]}, "not_met", "may draw 128.0 kW"),
         ({"devices.pdu-a.poll_s": 10}, "not_met", "only within 13 s"),
         ({"feeds.a.currents": []}, "not_met", "would not be seen"),
-        ({"budgets.row.feeds": ["a"]}, "not_met", "nothing else feeds budgets.row"),
+        (
+            {"budgets.row.feeds": ["a"], "feeds.b": None},
+            "not_met",
+            "nothing else feeds budgets.row",
+        ),
     ],
 )
 def test_it_says_beforehand_whether_the_loss_of_a_feed_can_be_met(

@@ -8,7 +8,7 @@ from coldaisle.base.errors import RunError
 from coldaisle.gateway.standing import Hold, Standing
 from coldaisle.gateway.state import Saver, State, keep_in_place
 from coldaisle.models.commands import Job, Limit
-from tests.support.processes import coldaisle
+from tests.support.processes import coldaisle, invoke
 from tests.support.site_files import EXAMPLES, edited
 
 STANDING = Standing(
@@ -91,3 +91,12 @@ def test_a_state_dir_that_cannot_be_used_is_bad_input_which_systemd_does_not_res
     site = edited(EXAMPLES / "one-box.toml", tmp_path, {"state_dir": "file/state"})
     done = coldaisle("run", "--config", site)
     assert done.returncode == 2 and "cannot create state_dir" in done.stderr
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_status_shows_a_hold_from_an_older_record(tmp_path, version):
+    hold = {"since_s": 1.7e9, "who": "ana", "why": "tiles"}
+    entry = {"hold": hold} if version == 1 else {"holds": [hold | {"id": "1"}]}
+    with State(tmp_path) as state:
+        state.memory.put("standing", {"version": version, **entry})
+    assert "by ana: tiles" in invoke("status", "--state-dir", tmp_path).stdout

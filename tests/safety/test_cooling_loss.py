@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from coldaisle.safety.interlock import Interlock
 from coldaisle.safety.leaving import need_text
 from coldaisle.safety.verdict import Verdict
-from tests.safety.rig import A1, A1_FAN, B1, CHILLED, PLANT_SITE, PRESSURE, Rig
+from tests.safety.rig import A1, A1_FAN, B1, CHILLED, PLANT_SITE, POINT, PRESSURE, Rig
 
 IN_A = np.arange(8) < 4
 
@@ -64,9 +65,9 @@ def test_one_unit_of_two_or_a_supply_that_follows_its_setpoint_is_no_loss():
 
 def test_a_unit_with_no_setpoint_may_move_its_supply_while_the_inlets_are_safe():
     rig = settled({"units.b1.setpoint": None})
-    warm(rig, ["units.b1.supply_air"], 18, 2.5, 2)
+    warm(rig, ["units.b1.supply_air"], 18, 2.5, 3)
     assert not rig.news("cooling_lost")
-    warm(rig, ["units.b1.supply_air"], 23, 2.5, 1)
+    warm(rig, ["zones.b.inlets[0]"], 21, 2.2, 3)
     assert rig.news("cooling_lost")
 
 
@@ -130,3 +131,56 @@ def test_a_supply_that_is_slowly_coming_back_is_no_new_loss():
     warm(rig, SUPPLIES, 18, 3, 3)
     warm(rig, SUPPLIES, 27, -0.2, 20)
     assert len(rig.news("cooling_lost")) == len(rig.news("cooling_lost_ended")) == 1
+
+
+def test_a_compressor_that_cycles_is_no_loss():
+    rig = settled({"units.b1.controls": "return"})
+    for _ in range(3):
+        warm(rig, ["units.b1.supply_air"], 19, -2, 3)
+        rig.run(420, dt_s=20)
+        warm(rig, ["units.b1.supply_air"], 13, 2.2, 5)
+        rig.run(180, dt_s=20)
+    assert not rig.news("cooling_lost")
+
+
+def test_a_passing_alarm_in_a_hall_that_was_warm_already_does_not_latch():
+    rig = settled()
+    warm(rig, ["zones.b.inlets[0]"], 21, 2.5, 3)
+    rig.run(600, dt_s=20)
+    for alarm in 1, 0:
+        rig.set("units.b1.alarm", alarm)
+        rig.step()
+    assert np.isnan(rig.run(90, cap_w=700).cap_w).all() and rig.news("cooling_lost_ended")
+
+
+def test_a_chiller_in_alarm_is_no_loss_while_the_economiser_carries_the_load():
+    rig = settled({"plant.economising": POINT})
+    rig.set("plant.economising", 1)
+    lose_chillers(rig)
+    rig.run(20)
+    assert not rig.news("cooling_lost")
+
+
+def test_a_loss_outlives_a_dip_and_a_restart():
+    rig = settled()
+    warm(rig, SUPPLIES, 18, 3, 4)
+    assert (warm(rig, SUPPLIES, 30, -1.1, 1).cap_w[IN_A] == 200).all()
+    warm(rig, ["zones.a.inlets[0]"], 21, 2.5, 4)
+    rig.interlock = Interlock(rig.layout)
+    assert (rig.run(20, cap_w=700).cap_w[IN_A] < 450).all()
+
+
+def test_a_zones_only_unit_is_still_watched_while_it_is_held():
+    rig = settled({"units.b1.running": None})
+    approved = warm(rig, ["units.b1.supply_air"], 18, 3, 4, held_parts=("units.b1",))
+    assert (approved.cap_w[~IN_A] == 200).all()
+
+
+def test_water_with_no_setpoint_may_hunt_but_not_run_away():
+    rig = settled({"plant.chilled_setpoint": None})
+    for step in range(90):
+        rig.set("plant.supply_water", 10 + 0.8 * np.sin(step / 30 * 2 * np.pi))
+        rig.run(20, dt_s=20)
+    assert not rig.news("cooling_lost")
+    warm(rig, ["plant.supply_water"], 10, 0.05, 50)
+    assert rig.news("cooling_lost")

@@ -91,3 +91,21 @@ def test_budgets_on_one_feed_share_what_is_left_of_it():
     rig = Rig({"budgets": rows}, FED_SITE)
     rig.set("feeds.b.live", 0)
     assert rig.interlock.bounds(rig.screened()).limit_w.tolist() == [4000, 1000]
+
+
+def test_a_feed_that_carries_nearly_all_lowers_the_limit_and_is_reported():
+    rig = Rig({"feeds": dict.fromkeys("ab", BY_AMPS)}, FED_SITE)
+    rig.run(10)
+
+    def carry(feed, amps):
+        for phase in range(3):
+            rig.set(f"feeds.{feed}.currents[{phase}]", amps)
+        rig.step()
+
+    carry("b", 0.6)
+    carry("a", 10)
+    assert limit_w(rig) == pytest.approx(6000 * 10.6 / 10, rel=0.03)
+    assert rig.news("feed_overloaded") == [("feeds.a", "a phase carries over 8 A")]
+    carry("b", 0)
+    carry("a", 7.9)
+    assert limit_w(rig) == 6000 and rig.news("feed_overloaded_ended")

@@ -37,7 +37,9 @@ def test_with_no_proven_heartbeat_they_stop_at_their_unattended_limits():
 def test_the_water_stays_over_the_dew_point_but_a_hand_back_restores_what_was_found():
     rig = Rig(site=PLANT_SITE)
     rig.set("zones.b.dew_point", 11.2)
-    approved = rig.run(10, {CHILLED: 10.5})
+    rig.run(10, {CHILLED: 10.5})
+    assert plant(rig)[0] == 10.5
+    approved = rig.run(1500, {CHILLED: 10.5}, dt_s=20)
     assert plant(rig)[0] == 13.5
     assert approved.setting_needs.least[CHILLED] == -np.inf
 
@@ -99,3 +101,13 @@ def test_a_trip_in_any_zone_that_it_serves_sends_it_to_its_safe_values():
     rig.set("zones.b.fire", 1)
     rig.run(6, WARM)
     assert plant(rig) == SAFE
+
+
+def test_a_rising_dew_point_too_waits_for_a_chillers_least_run():
+    rig = Rig(site=PLANT_SITE)
+    rig.set("plant.chillers_running[1]", 0)
+    rig.step({CHILLED: 10.5})
+    rig.set("plant.chillers_running[1]", 1)
+    rig.set("zones.b.dew_point", 11.2)
+    rig.run(800, {CHILLED: 10.5}, dt_s=20)
+    assert plant(rig)[0] == 10.5

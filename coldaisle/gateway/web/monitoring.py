@@ -214,7 +214,11 @@ def _facility(frame: Frame) -> Iterator[Metric]:
             "1 while it, or a module of it, is lost.",
             feeds.outage.lost | (feeds.outage.modules_lost > 0),
         ),
-        ("power_watts", "Its even part of its budgets' draw.", frame.feed_w),
+        (
+            "power_watts",
+            "By its currents, or else its even part of its budgets' draw.",
+            frame.feed_w,
+        ),
         ("limit_watts", "What it may carry now.", frame.feed_limit_w),
     ):
         yield _each(f"feed_{name}", meaning, "feed", layout.feeds.names, values)

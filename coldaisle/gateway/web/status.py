@@ -211,6 +211,7 @@ def _concerns(frame: Frame) -> list[View]:
     add("critical", "the cooling is lost", frame.interlock.loss.lost, zones)
     feeds, outage = [f"feeds.{name}" for name in layout.feeds.names], frame.interlock.feeds.outage
     add("critical", "a feed is lost", outage.lost, feeds)
+    add("critical", "a phase is over its amps", frame.interlock.feeds.overloaded, feeds)
     add("critical", "a UPS module is lost", outage.modules_lost, feeds)
     add("warning", "handed back, since its readings are not trusted", [plant.blind], ["plant"])
     add("critical", "throttling", thermal.throttling & trusted)
