@@ -7,7 +7,7 @@ WORKERS ?= 4
 # The matrices are small, and idle BLAS threads spin.
 export OPENBLAS_NUM_THREADS = 1
 
-.PHONY: bench demo kernels setup test lint safety-coverage engine-tests scheduler-tests systemd-tests pins reference
+.PHONY: bench demo kernels setup test lint safety-coverage energyplus-tests engine-tests scheduler-tests systemd-tests pins reference
 
 # A short closed-loop comparison on the built-in hall.
 demo: $(INSTALLED)
@@ -43,6 +43,10 @@ scheduler-tests: $(INSTALLED)
 	unshare --net $$([ "$$(id -u)" = 0 ] || echo --map-current-user --keep-caps) sh -c \
 		'ip link set lo up && ip address add 127.0.0.2/8 dev lo && \
 		$(BIN)/pytest tests/schedulers/check_*.py'
+
+# The worked examples, against the real EnergyPlus.
+energyplus-tests: $(INSTALLED)
+	$(BIN)/pytest -n 2 tests/studies/cosim/check_energyplus.py
 
 # Reads a real vLLM on the CPU, and Dynamo's front end, under load. They take 4 GB in ENGINES, and
 # get a network with only loopback in it.

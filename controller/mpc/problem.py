@@ -206,7 +206,7 @@ def formulate(shape: IslandShape, example: PlanRequest) -> Stage:
         "airflow": (100 * (AIR_SPARE * drawn_flow - fan), _AIR_SHORTAGE_PER_PERCENT * zone_share),
         "inlet_aim": (inlet - zones.inlet_aim_c, _WARMTH_PER_K * zone_share),
         "ride_through": (
-            (ridden_c - given.store.limit_c) * (given.store.wanted_s > 0) - 1e-3,
+            ca.if_else(given.store.wanted_s > 0, ridden_c - given.store.limit_c, -1),
             _WARMTH_PER_K * zone_share,
         ),
         "coil": (past["coil"], 2 * _WARMTH_PER_K * zone_share[served * 2, :]),

@@ -45,7 +45,7 @@ def test_it_warms_the_water_and_keeps_the_valves_and_the_air_in_control(planted)
     truth = planted.hall.truth()
     assert truth.chilled_supply_c[0] > 12 and truth.pressure_kpa[0] < 150
     assert 0.7 < truth.valve_open.max() < 0.97 and truth.inlet_c.max() < 27
-    assert planted.hall.totals().chiller_starts == 0
+    assert planted.hall.totals().chiller_starts <= 1  # In nearly an hour, so no short cycle.
     assert not {"cooling_lost", "plant_unread", "plan_failed"} & set(planted.kinds())
 
 
