@@ -130,7 +130,7 @@ def limits(board):
 def reserve(board):
     def over_static_k(case, name):
         pairs = board.pairs(case, name, "static")
-        return span([a["max_inlet_c"] - b["max_inlet_c"] for a, b in pairs], "+.1f")
+        return span([a["max_inlet_c"] - b["max_inlet_c"] for a, b in pairs], ".1f")
 
     rows = [
         [
