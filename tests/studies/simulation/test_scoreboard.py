@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import scoreboard
 from benchmarks.scoreboard_runs import Case, Run, Store
-from benchmarks.scoreboard_tables import Board, energy, misses, money
+from benchmarks.scoreboard_tables import Board, energy, misses, money, plant, reserve
 
 
 def test_it_resumes_and_keeps_old_code_out(tmp_path, capsys):
@@ -73,3 +73,22 @@ def test_a_hall_is_late_past_its_budget_unless_static_is_as_late():
         static=[(1, 0), (1, 0), (1, 0.02), (1, 0.02)],
     )
     assert "| `day` | 0.50 to 3.00 **(2)** |" in misses(board)
+
+
+def test_the_reserve_and_the_plant_are_compared_within_each_hall():
+    figures = "total_energy_kwh", "cooling_energy_kwh", "energy_cost_usd", "max_inlet_c"
+    runs = {
+        "coldaisle": (100, 8, 9.7, 27),
+        "no-reserve": (98, 8, 9.5, 30),
+        "script": (98, 10, 10, 27),
+        "rules": (101, 8, 10, 27),
+        "static": (150, 20, 15, 26.5),
+    }
+    board = Board(
+        {
+            ("chilled-water", name, 0): dict(zip(figures, run, strict=True), chiller_starts=starts)
+            for starts, (name, run) in enumerate(runs.items())
+        }
+    )
+    assert "| `chilled-water` | 2.0 | 0.0 | 0.5 | 3.5 |" in reserve(board)
+    assert "| 0 | 20.0 | 0.0 | 3.0 | 0 (2) | 27.0 (26.5) |" in plant(board)
