@@ -61,7 +61,7 @@ class LossState:
     shown_s: Floats
     """When a sign was last seen."""
     usual_c: Floats
-    """Its coldest supply, over the last minutes."""
+    """For each supply sensor, over the last minutes."""
     before_c: Floats
     """Its hottest inlet, before the loss."""
     rise_k: Floats
@@ -106,8 +106,8 @@ class CoolingLoss:
     def start(self) -> LossState:
         count = len(self._cooled)
         unknown, never = missing(count), np.full(count, -math.inf)
-        none = np.zeros(count, np.uint8)
-        return LossState(none, never, unknown, unknown, unknown, unknown, np.ones(count))
+        none, usual_c = np.zeros(count, np.uint8), missing(len(self._supply.sensor))
+        return LossState(none, never, usual_c, unknown, unknown, unknown, np.ones(count))
 
     def update(
         self, state: LossState, points: Points, dt_s: float, events: list[Event]
@@ -115,9 +115,9 @@ class CoolingLoss:
         layout, now_s, value = self._layout, points.time_s, points.sensor
         supplies_c, inlets_c = (_of_running(part, value) for part in (self._supply, self._inlets))
         # With none known to run, as when the only unit is held, any supply is better than none.
-        any_c = self._supply.lowest(value[self._supply.sensor])
-        coldest_c = fill(self._supply.lowest(supplies_c), any_c)
-        warmest_c = fill(self._supply.highest(supplies_c), any_c)
+        read_c, zone = value[self._supply.sensor], self._supply.zone
+        supplies_c = np.where(np.isnan(self._supply.lowest(supplies_c))[zone], read_c, supplies_c)
+        coldest_c, warmest_c = self._supply.lowest(supplies_c), self._supply.highest(supplies_c)
         hottest_c, keep = self._inlets.highest(inlets_c), math.exp(-dt_s / _USUAL_TAU_S)
         water_c = float(np.fmax.reduce(value[self._water], initial=math.nan))
         backup = np.fmax.reduce(value[self._backup], initial=math.nan)
@@ -126,9 +126,9 @@ class CoolingLoss:
 
         # A supply on its way back down is still high, which must not pass for a new jump.
         relieved = coldest_c < state.peak_c - _RELIEF_K
-        state = replace(state, usual_c=np.where(relieved, coldest_c, state.usual_c))
+        state = replace(state, usual_c=np.where(relieved[zone], read_c, state.usual_c))
         seen = self._plant_signs(state, points, water_c, now_s - backup_s)
-        seen = np.maximum(seen, self._own_signs(state, points, coldest_c, hottest_c))
+        seen = np.maximum(seen, self._own_signs(state, points, supplies_c, hottest_c))
         shown_s = np.where(seen, now_s, state.shown_s)
         # Air that passes an idle coil comes back as it went.
         coming_c = np.where(
@@ -156,7 +156,7 @@ class CoolingLoss:
         after = LossState(
             sign=sign,
             shown_s=shown_s,
-            usual_c=smooth(state.usual_c, coldest_c, keep),
+            usual_c=smooth(state.usual_c, read_c, keep),
             before_c=np.where(lost, state.before_c, smooth(state.before_c, hottest_c, keep)),
             rise_k=np.where(lost, state.rise_k, rise_k),
             peak_c=np.where(lost, np.fmax(state.peak_c, coldest_c), math.nan),
@@ -189,10 +189,10 @@ class CoolingLoss:
         return seen
 
     def _own_signs(
-        self, state: LossState, points: Points, coldest_c: Floats, hottest_c: Floats
+        self, state: LossState, points: Points, supplies_c: Floats, hottest_c: Floats
     ) -> Codes:
         aim_c, value = self._layout.zone_aim_c, points.sensor
-        seen = np.zeros(len(coldest_c), np.uint8)
+        seen, coldest_c = np.zeros(len(aim_c), np.uint8), self._supply.lowest(supplies_c)
         setpoint_c = self._setpoints.highest(points.actuators.value[self._setpoints.sensor])
         near_trip = np.fmax(hottest_c, coldest_c + state.rise_k) > aim_c + self._span_k
         seen[near_trip & (coldest_c > setpoint_c + _FAR_OVER_K)] = Sign.FAR_BEHIND
@@ -200,7 +200,9 @@ class CoolingLoss:
         astray = np.where(
             np.isnan(setpoint_c), hottest_c > aim_c, coldest_c > setpoint_c + _AIR_JUMP_K
         )
-        seen[astray & (coldest_c > state.usual_c + _AIR_JUMP_K)] = Sign.SUPPLY
+        # Each by its own past: the coldest jumps too when a stopped unit with a cold coil starts.
+        jumped = self._supply.lowest(supplies_c - state.usual_c) > _AIR_JUMP_K
+        seen[astray & jumped] = Sign.SUPPLY
         cooling = (value[self._running] != 0) & (value[self._alarm] != 1)
         seen[self._cooled & ~group_any(cooling, self._layout.unit_zone, len(seen))] = Sign.UNITS_OUT
         return seen

@@ -81,22 +81,22 @@ class ZoneSensors:
 
     def __init__(self, by_zone: list[Wired]) -> None:
         rows = [(*pair, zone) for zone, wired in enumerate(by_zone) for pair in wired]
-        self.sensor, self.running, self._zone = np.array(rows, np.int64).reshape(-1, 3).T.copy()
+        self.sensor, self.running, self.zone = np.array(rows, np.int64).reshape(-1, 3).T.copy()
         self._count = len(by_zone)
         self.present = np.array([bool(wired) for wired in by_zone], bool)
         """For each zone: it has at least one."""
 
     def any(self, flags: Bools) -> Bools:
-        return group_any(flags, self._zone, self._count)
+        return group_any(flags, self.zone, self._count)
 
     def highest(self, values: Floats) -> Floats:
-        return group_max(values, self._zone, self._count)
+        return group_max(values, self.zone, self._count)
 
     def lowest(self, values: Floats) -> Floats:
-        return group_min(values, self._zone, self._count)
+        return group_min(values, self.zone, self._count)
 
     def total(self, values: Floats) -> Floats:
-        return group_sum(values, self._zone, self._count)
+        return group_sum(values, self.zone, self._count)
 
 
 @dataclass(frozen=True)

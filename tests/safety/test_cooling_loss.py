@@ -184,3 +184,10 @@ def test_water_with_no_setpoint_may_hunt_but_not_run_away():
     assert not rig.news("cooling_lost")
     warm(rig, ["plant.supply_water"], 10, 0.05, 50)
     assert rig.news("cooling_lost")
+
+
+def test_a_cold_unit_that_joins_a_struggling_peer_is_no_loss():
+    rig = settled()
+    warm(rig, SUPPLIES[1:], 18, 0.02, 300)
+    warm(rig, SUPPLIES[:1], 18, 2, 3)
+    assert not rig.news("cooling_lost")
