@@ -32,7 +32,13 @@ from coldaisle.models.commands import Event, Proposal, Steering, Why
 from coldaisle.models.cost import Tariff
 from coldaisle.models.gpu.draw import Draw, DrawState
 from coldaisle.models.gpu.throttle import ThermalEstimate
-from coldaisle.models.room.air import ZoneAir, ZoneAirTracker, hottest_inlet_c, running_room
+from coldaisle.models.room.air import (
+    ZoneAir,
+    ZoneAirTracker,
+    hottest_inlet_c,
+    lost_air,
+    running_room,
+)
 from coldaisle.models.room.ride_through import RideThrough, StoredCold
 from coldaisle.models.serving.account import MissAccount, MissAccountState
 from coldaisle.models.serving.batch_limit import KV_FULL
@@ -47,6 +53,7 @@ _URGENT_PERIOD_S = 4.0
 _HURRIED_CLOCK = 0.97
 # More than one step's usual move, which the read-back trails.
 _HELD_CLOCK = 0.2
+_NEAR_LEAST_CAPS = 1.15
 
 
 @dataclass(frozen=True)
@@ -187,7 +194,9 @@ class Controller:
         served = self._serve(snapshot, thermal, allowance, bounds, span_s, bool(plan))
         chosen = self._allocate(snapshot, thermal, allowance, bounds, served)
 
-        if layout.actuators and (span_s or plan):
+        if layout.actuators and (
+            span_s or plan or lost_air(layout, snapshot, self._air.state).any()
+        ):
             setting, reasons = self._cooling.propose(
                 snapshot, self.tracker.state.plan, self._air.state
             )
@@ -381,6 +390,16 @@ class Controller:
         gpus = power_w, thermal.steady_k_per_w(power_w), thermal.steady_headroom_k(power_w)
         return self._stored.ride_through(store, room, air, water, gpus)
 
+    def _out_of_power(self, bounds: LimitsInForce) -> Bools:
+        """For each zone: warmer servers would draw more, and their caps can give nothing back."""
+        layout = self._layout
+        least_w = layout.sum_by_budget(layout.sum_by_server(layout.gpu_min_w))
+        spent = np.append(bounds.budget_w < _NEAR_LEAST_CAPS * least_w, False)
+        servers = sum(
+            (spent[level] for level in layout.budget_levels), np.zeros(len(layout.servers))
+        )
+        return layout.heat_by_zone(servers) > 0
+
     def _request(
         self,
         snapshot: Snapshot,
@@ -403,7 +422,9 @@ class Controller:
             needed_clock=self._serving.opaque_clock,
             stored=self._stored,
             water=water,
-            levers=self._cooling.ranges(snapshot, self._air.state, water),
+            levers=self._cooling.ranges(
+                snapshot, self._air.state, water, self._out_of_power(bounds)
+            ),
             budget_w=bounds.budget_w,
             trial=self._cooling.trial(snapshot, self._air.state, self.adapter.cooling, thermal),
             inlet_margin_k=self.adapter.cooling.inlet_margin_k,

@@ -4,7 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coldaisle.base.arrays import Bools, Floats, fill, group_max, group_mean, group_min, spread
+from coldaisle.base.arrays import (
+    Bools,
+    Floats,
+    fill,
+    group_max,
+    group_mean,
+    group_min,
+    spread,
+)
 from coldaisle.config.actuators import CHILLED, CONDENSER, FAN, MOVERS, PLANT_KINDS, PUMP, SETPOINT
 from coldaisle.config.layout import Layout
 from coldaisle.config.plant import STILL_VALVE_PCT
@@ -14,7 +22,7 @@ from coldaisle.controller.mpc.groups import Groups
 from coldaisle.controller.mpc.plan import PLANS_MISSED, STARTS_S, Plan, Range
 from coldaisle.models.commands import Event
 from coldaisle.models.gpu.throttle import ThermalEstimate
-from coldaisle.models.room.air import ZoneAir, supply_floor_c
+from coldaisle.models.room.air import ZoneAir, lost_air, supply_floor_c
 from coldaisle.models.room.learning import CoolingLearner
 from coldaisle.models.room.water import Water
 from coldaisle.models.snapshot import Holder, Snapshot
@@ -141,6 +149,9 @@ class CoolingMoves:
         # A burst that is about to outrun the fans cannot wait for the next plan.
         drawn = np.where(air.short, 1, _LEAST_AIR_SPARE) * air.drawn_flow
         least = -100 * drawn[self._zone] / self._step
+        least = np.where(
+            lost_air(self._layout, snapshot, air)[self._zone], self._coldest / self._step, least
+        )
         least[~(self._is_flow & self._ours(snapshot) & (least < 0))] = np.inf
         starved = (least < now) & (now * self._step > self._coldest)
         wanted = np.minimum(wanted, least - _SLIVER)
@@ -172,7 +183,10 @@ class CoolingMoves:
         """Where each actuator would be at the plan's end."""
         return self._setting(self._wanted(plan, -1))
 
-    def ranges(self, snapshot: Snapshot, air: ZoneAir, water: Water) -> Levers:
+    def ranges(
+        self, snapshot: Snapshot, air: ZoneAir, water: Water, no_warmer: Bools | None = None
+    ) -> Levers:
+        """`no_warmer` is for each zone."""
         readings, groups = snapshot.actuators, self._groups
         now = -self._cooler * readings.value
         ours = self._ours(snapshot) & ~np.isnan(now)
@@ -180,6 +194,8 @@ class CoolingMoves:
         wait_s = self._wait_s(snapshot)[:, None]
         first = np.maximum(self._slew * _FIRST_MOVE_S, 2 * self._step)[:, None]
         rise = np.where(wait_s > STARTS_S, 0, first + self._slew[:, None] * (STARTS_S - wait_s))
+        if no_warmer is not None:
+            rise[no_warmer[self._zone] & (self._plant_row < 0)] = 0
         high = np.minimum(now[:, None] + rise, warmest[:, None])
         price = 1 + 20 * self._wear(snapshot)
         # A coil at its limit removes no more heat from more air: that only leaves it warmer.

@@ -34,6 +34,7 @@ _SLIPPING_K = 0.5
 # The hottest inlet this far over its usual rise shows that the servers draw all the air supplied,
 # as behind clogged filters. They are then believed to draw up to so many times the modelled air.
 _STARVED_K, _MOST_DRAWN = 0.4, 1.25
+_LOST_AIR_K = 1.5
 # What is allowed for recirculation where no inlet is measured.
 _UNMEASURED_RISE_K = 5.0
 # A CDU that delivers less than this share of its rated flow has stopped, whatever it says.
@@ -127,6 +128,14 @@ def running_room(room: Room, running_share: Floats) -> Room:
 def hottest_inlet_c(layout: Layout, snapshot: Snapshot) -> Floats:
     index, zone = layout.inlet_sensors
     return group_max(snapshot.sensors.value[index], zone, len(layout.zones))
+
+
+def lost_air(layout: Layout, snapshot: Snapshot, air: ZoneAir) -> Bools:
+    """Inlets have leapt past their aim with no warmer supply, as when a fan stops unreported."""
+    index, unit = layout.sensors_with(Role.SUPPLY)
+    supply_c = group_max(snapshot.sensors.value[index], layout.unit_zone[unit], len(layout.zones))
+    usual_c = np.maximum(supply_c + air.rise_k + _LOST_AIR_K, layout.zone_aim_c)
+    return (hottest_inlet_c(layout, snapshot) > usual_c) & ~layout.zone_is_liquid
 
 
 def supply_floor_c(layout: Layout, snapshot: Snapshot) -> Floats:

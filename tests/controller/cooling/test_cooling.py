@@ -9,6 +9,7 @@ from coldaisle.config.layout import Layout
 from coldaisle.controller.cooling.moves import CoolingMoves
 from coldaisle.controller.mpc.groups import Groups
 from coldaisle.drivers.sim.reference import reference_site
+from coldaisle.models.commands import Limit, Orders
 from coldaisle.models.snapshot import Holder
 from tests.support.closed_loop import NO_RESERVE, OPAQUE, Rig
 
@@ -89,3 +90,23 @@ def test_inlets_that_show_a_shortage_of_air_raise_the_fans_but_only_so_far():
     rig.run(600)
     assert before < rig.settings("fan")[0] < 100
     assert rig.hall.machinery.servers["inlet_c"].max() < 27
+
+
+def test_a_fan_that_stops_unreported_sends_its_peer_to_full_speed_within_a_minute():
+    rig = settled()
+    assert rig.settings("fan")[1] < 100
+    rig.hall.machinery.room.units["running"][0] = False
+    rig.run(60)
+    assert rig.settings("fan")[1] == 100
+
+
+def test_the_air_is_not_warmed_while_caps_can_give_no_more_back():
+    def setpoints_c(limit_kw):
+        changes = {**OPAQUE, **NO_RESERVE, "control.period_s": 10.0}
+        rig = Rig(gpus=16, changes=changes)
+        orders = Orders(limits=(Limit("budgets.row-1", limit_kw * 1e3),))
+        rig.hall.apply(rig.offline.loop.step(rig.hall.read(), None, orders).approved)
+        rig.run(400)
+        return rig.settings("setpoint")
+
+    assert setpoints_c(3)[0] <= 18 < min(setpoints_c(3)[2], setpoints_c(6)[0])
