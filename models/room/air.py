@@ -135,7 +135,8 @@ def lost_air(layout: Layout, snapshot: Snapshot, air: ZoneAir) -> Bools:
     index, unit = layout.sensors_with(Role.SUPPLY)
     supply_c = group_max(snapshot.sensors.value[index], layout.unit_zone[unit], len(layout.zones))
     usual_c = np.maximum(supply_c + air.rise_k + _LOST_AIR_K, layout.zone_aim_c)
-    return (hottest_inlet_c(layout, snapshot) > usual_c) & ~layout.zone_is_liquid
+    lost: Bools = (hottest_inlet_c(layout, snapshot) > usual_c) & ~layout.zone_is_liquid
+    return lost
 
 
 def supply_floor_c(layout: Layout, snapshot: Snapshot) -> Floats:

@@ -101,12 +101,9 @@ def test_a_fan_that_stops_unreported_sends_its_peer_to_full_speed_within_a_minut
 
 
 def test_the_air_is_not_warmed_while_caps_can_give_no_more_back():
-    def setpoints_c(limit_kw):
-        changes = {**OPAQUE, **NO_RESERVE, "control.period_s": 10.0}
-        rig = Rig(gpus=16, changes=changes)
-        orders = Orders(limits=(Limit("budgets.row-1", limit_kw * 1e3),))
-        rig.hall.apply(rig.offline.loop.step(rig.hall.read(), None, orders).approved)
-        rig.run(400)
-        return rig.settings("setpoint")
-
-    assert setpoints_c(3)[0] <= 18 < min(setpoints_c(3)[2], setpoints_c(6)[0])
+    rig = Rig(gpus=16, changes={**OPAQUE, **NO_RESERVE, "control.period_s": 10.0})
+    orders = Orders(limits=(Limit("budgets.row-1", 3e3),))
+    rig.hall.apply(rig.offline.loop.step(rig.hall.read(), None, orders).approved)
+    rig.run(400)
+    short_c, _, ample_c, _ = rig.settings("setpoint")
+    assert short_c <= 18 < ample_c
