@@ -104,6 +104,7 @@ def test_the_air_is_not_warmed_while_caps_can_give_no_more_back():
     rig = Rig(gpus=16, changes={**OPAQUE, **NO_RESERVE, "control.period_s": 10.0})
     orders = Orders(limits=(Limit("budgets.row-1", 3e3),))
     rig.hall.apply(rig.offline.loop.step(rig.hall.read(), None, orders).approved)
-    rig.run(400)
-    short_c, _, ample_c, _ = rig.settings("setpoint")
-    assert short_c <= 18 < ample_c
+    rig.run(70)
+    setpoint = rig.request.setpoint
+    short_k, ample_k = setpoint.high[:, -1] - setpoint.now
+    assert short_k == 0 < ample_k
